@@ -1,0 +1,3 @@
+from kvpool._specs import KVSpec, StateSpec
+
+__all__ = ["KVSpec", "StateSpec"]

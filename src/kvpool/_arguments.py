@@ -1,0 +1,16 @@
+"""Checks that the library's constructors share."""
+
+import operator
+from typing import SupportsIndex
+
+
+def whole_number(name: str, value: object, *, least: int = 1, most: int | None = None) -> int:
+    """Returns `value` as an int within the bounds, or says what was expected and what came."""
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    number = operator.index(value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least:,}, got {number:,}")
+    if most is not None and number > most:
+        raise ValueError(f"{name} must be at most {most:,}, got {number:,}")
+    return number

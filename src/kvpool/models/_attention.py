@@ -1,0 +1,68 @@
+"""What one attention layer keeps for a token, on one rank."""
+
+from collections.abc import Callable
+
+from kvpool._specs import KVSpec
+from kvpool.models._config import Config
+from kvpool.models._layouts import FULL
+
+# From the config, the layer's index and kind, and tp, to a spec of that one layer.
+Attention = Callable[[Config, int, str, int], KVSpec]
+
+
+def grouped(config: Config, layer: int, kind: str, tp: int) -> KVSpec:
+    queries = config.split("num_attention_heads", tp) * tp
+    if queries % config.size("num_key_value_heads", queries):
+        raise config.expected("num_key_value_heads", f"a divisor of the {queries} attention heads")
+    heads = config.split_or_copy("num_key_value_heads", tp, queries)
+    if config.has("head_dim"):
+        return KVSpec(1, heads, config.size("head_dim"))
+    return KVSpec(1, heads, config.size("hidden_size", least=queries) // queries)
+
+
+def ungrouped(config: Config, layer: int, kind: str, tp: int) -> KVSpec:
+    heads = config.split(config.spelling("n_head", "num_attention_heads"), tp)
+    width = config.size(config.spelling("n_embd", "hidden_size"), least=heads * tp)
+    return KVSpec(1, heads, width // (heads * tp))
+
+
+def latent(config: Config, layer: int, kind: str, tp: int) -> KVSpec:
+    # Every rank keeps the whole latent, but the query heads must still divide.
+    config.split("num_attention_heads", tp)
+    return KVSpec.mla(1, config.size("kv_lora_rank") + config.size("qk_rope_head_dim", least=0))
+
+
+def nemotron_h(config: Config, layer: int, kind: str, tp: int) -> KVSpec:
+    head_dim = config.size(config.spelling("head_dim", "attention_head_dim"), 128)
+    return grouped(config.with_defaults({"head_dim": head_dim}), layer, kind, tp)
+
+
+def gemma4(config: Config, layer: int, kind: str, tp: int) -> KVSpec:
+    """Global layers have heads of their own. `attention_k_eq_v` shares weights, not the cache."""
+    own: dict[str, object] = {}
+    if "per_layer_config" in config.values:
+        own = _overrides(config, layer)
+    elif kind == FULL:
+        own["head_dim"] = config.size("global_head_dim", 512)
+        if config.flag("attention_k_eq_v") and config.has("num_global_key_value_heads"):
+            config.split_or_copy("num_global_key_value_heads", tp)
+            own["num_key_value_heads"] = config.get("num_global_key_value_heads")
+    return grouped(config.with_overrides(own), layer, kind, tp)
+
+
+def _overrides(config: Config, layer: int) -> dict[str, object]:
+    if not config.has("per_layer_config"):
+        return {}
+    layers = config.section("per_layer_config")
+    if len(layers.values) > config.layer_count():
+        raise config.expected("per_layer_config", "an object with at most one entry a layer")
+    for number in layers.values:
+        if not number.isdecimal():
+            raise layers.error(number, "must be a layer's number")
+        if int(number) == layer:
+            own = layers.section(number)
+            for key in own.values:
+                if key not in ("head_dim", "num_key_value_heads"):
+                    raise own.error(key, "cannot be sized when it differs between layers")
+            return {key: own.size(key) for key in own.values}
+    return {}

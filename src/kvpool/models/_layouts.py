@@ -1,0 +1,163 @@
+"""Which kind each layer is, by each family's own rule."""
+
+from collections.abc import Callable
+
+from kvpool.models._config import Config
+
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+RECURRENT = "linear_attention"
+BOTH = "hybrid"
+NEITHER = "mlp"
+
+Layout = Callable[[Config], list[str]]
+
+_WINDOWED = {FULL: FULL, SLIDING: SLIDING}
+_HYBRID = {FULL: FULL, "attention": FULL, RECURRENT: RECURRENT, "mamba": RECURRENT}
+
+
+def _where(config: Config, kind: str, test: Callable[[int], bool]) -> list[str]:
+    return [kind if test(layer) else FULL for layer in range(config.layer_count())]
+
+
+def _listed_or(rule: Layout, meanings: dict[str, str] = _WINDOWED) -> Layout:
+    return lambda config: (
+        config.per_layer("layer_types", meanings) if config.has("layer_types") else rule(config)
+    )
+
+
+def _uniform(config: Config, kind: str) -> list[str]:
+    """For models that never read `layer_types`: one that disagrees was meant for other code."""
+    if config.has("layer_types"):
+        return config.per_layer("layer_types", {kind: kind})
+    return [kind] * config.layer_count()
+
+
+def _window_is_on(config: Config) -> bool:
+    return config.flag("use_sliding_window") and config.has("sliding_window")
+
+
+def full(config: Config) -> list[str]:
+    if config.has("sliding_window") and config.get("use_sliding_window") is not False:
+        raise config.expected("sliding_window", "null, since this model type has no window")
+    return _uniform(config, FULL)
+
+
+def windowed_if_set(config: Config) -> list[str]:
+    return _uniform(config, SLIDING if config.has("sliding_window") else FULL)
+
+
+def windowed_if_on(config: Config) -> list[str]:
+    return _uniform(config, SLIDING if _window_is_on(config) else FULL)
+
+
+def full_every(period: int, key: str | None = None, *, others: str = SLIDING) -> Layout:
+    """Every `period`th layer has full attention; the config may set the period under `key`."""
+
+    def rule(config: Config) -> list[str]:
+        step = config.size(key, period) if key else period
+        return _where(config, others, lambda layer: (layer + 1) % step != 0)
+
+    return _listed_or(rule, _WINDOWED if others == SLIDING else _HYBRID)
+
+
+mistral = _listed_or(windowed_if_set)
+delta_net = full_every(4, "full_attention_interval", others=RECURRENT)
+
+
+def _qwen_layers(config: Config, test: Callable[[int, int], bool]) -> list[str]:
+    if config.has("layer_types"):
+        on = config.flag("use_sliding_window")
+        return config.per_layer("layer_types", _WINDOWED if on else {FULL: FULL})
+    if not _window_is_on(config):
+        return _uniform(config, FULL)
+    bound = config.size("max_window_layers", least=0)
+    return _where(config, SLIDING, lambda layer: test(layer, bound))
+
+
+def qwen(config: Config) -> list[str]:
+    return _qwen_layers(config, lambda layer, bound: layer >= bound)
+
+
+def qwen2_moe(config: Config) -> list[str]:
+    return _qwen_layers(config, lambda layer, bound: layer % 2 == 0 and layer < bound)
+
+
+@_listed_or
+def smollm3(config: Config) -> list[str]:
+    if not _window_is_on(config):
+        return _uniform(config, FULL)
+    if not config.has("no_rope_layers"):
+        step = config.size("no_rope_layer_interval", 4)
+        return _where(config, SLIDING, lambda layer: (layer + 1) % step == 0)
+    has_rope = config.integers("no_rope_layers", range(2))
+    if len(has_rope) < config.layer_count():
+        raise config.expected("no_rope_layers", "a list with one entry a layer")
+    return _where(config, SLIDING, lambda layer: not has_rope[layer])
+
+
+def gemma4(config: Config) -> list[str]:
+    kinds = [*full_every(6)(config)[:-1], FULL]
+    # The last layers may read the KV of earlier ones, and keep none.
+    shared = config.size("num_kv_shared_layers", 0, least=0, most=len(kinds) - 1)
+    return kinds[: len(kinds) - shared] + [NEITHER] * shared
+
+
+def gpt2(config: Config) -> list[str]:
+    return [FULL] * config.layer_count(config.spelling("num_hidden_layers", "n_layer"))
+
+
+def nemotron_h(config: Config) -> list[str]:
+    key = config.spelling("layer_types", "layers_block_type", "hybrid_override_pattern")
+    if key == "hybrid_override_pattern":
+        return config.per_layer(key, {"M": RECURRENT, "*": FULL, "-": NEITHER, "E": NEITHER})
+    return config.per_layer(key, {**_HYBRID, "mlp": NEITHER, "moe": NEITHER})
+
+
+def falcon_h1(config: Config) -> list[str]:
+    return _uniform(config, BOTH)
+
+
+def mamba2(config: Config) -> list[str]:
+    return _uniform(config, RECURRENT)
+
+
+def granite_hybrid(config: Config) -> list[str]:
+    key = config.spelling("layers_block_type", "layer_types")
+    return config.per_layer(key, _HYBRID) if config.has(key) else _uniform(config, RECURRENT)
+
+
+def _attention_at(config: Config, key: str) -> list[str]:
+    layers = config.integers(key, range(config.layer_count())) if config.has(key) else []
+    attention = set(layers)
+    return _where(config, RECURRENT, lambda layer: layer not in attention)
+
+
+def bamba(config: Config) -> list[str]:
+    return _attention_at(config, "attn_layer_indices")
+
+
+def jamba(config: Config) -> list[str]:
+    period = config.size("attn_layer_period", 8)
+    offset = config.size("attn_layer_offset", 4, least=0, most=period - 1)
+    return _where(config, RECURRENT, lambda layer: layer % period != offset)
+
+
+def lfm2(config: Config) -> list[str]:
+    if config.has("layer_types"):
+        return config.per_layer("layer_types", {FULL: FULL, "conv": RECURRENT})
+    if config.has("full_attn_idxs"):
+        return _attention_at(config, "full_attn_idxs")
+    return _uniform(config, FULL)
+
+
+def kimi_linear(config: Config) -> list[str]:
+    if config.has("layer_types"):
+        return config.per_layer("layer_types", _HYBRID)
+    lists = config.section("linear_attn_config")
+    numbers = range(1, config.layer_count() + 1)
+    delta = lists.integers("kda_layers", numbers)
+    if sorted(delta + lists.integers("full_attn_layers", numbers)) != list(numbers):
+        problem = f"and full_attn_layers must together name layers 1 to {numbers[-1]}, once each"
+        raise lists.error("kda_layers", problem)
+    return _where(config, RECURRENT, lambda layer: layer + 1 in delta)

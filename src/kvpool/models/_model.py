@@ -1,0 +1,115 @@
+"""From a config to the specs of a model's pools."""
+
+import os
+import reprlib
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from kvpool._arguments import whole_number
+from kvpool._specs import KVSpec, StateSpec
+from kvpool.models import _source
+from kvpool.models._config import Config, ConfigError
+from kvpool.models._families import FAMILIES, FEATURES, WRAPPERS, Family
+from kvpool.models._layouts import BOTH, FULL, RECURRENT, SLIDING
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """One rank's caches: a `KVSpec` for each kind of attention layer, full attention first."""
+
+    kv: tuple[KVSpec, ...]
+    state: StateSpec | None
+
+
+def from_config(
+    path_or_dict: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    tp: int = 1,
+    kv_dtype: torch.dtype | None = None,
+) -> ModelSpec:
+    """Sizes one of `tp` ranks from a config.json, the folder that holds it, or its contents.
+
+    A model that cannot be sized exactly is a ValueError that says why.
+    """
+    tp = whole_number("tp", tp)
+    if kv_dtype is not None and not isinstance(kv_dtype, torch.dtype):
+        raise TypeError(f"kv_dtype must be a torch.dtype or None, got {kv_dtype!r}")
+    if isinstance(path_or_dict, Mapping):
+        file, config = None, Config(path_or_dict)
+    elif isinstance(path_or_dict, str | os.PathLike):
+        file = _source.find(path_or_dict)
+        config = _source.read(file)
+    else:
+        raise TypeError(
+            "path_or_dict must be a path or a dict, such as model.config.to_dict(), "
+            f"got {type(path_or_dict).__name__}"
+        )
+    try:
+        return _size(config, tp, kv_dtype)
+    except ValueError as error:
+        path = error.path if isinstance(error, ConfigError) else ()
+        raise ValueError(f"{_source.locate(file, path) if file else 'config'}: {error}") from None
+
+
+def _size(outer: Config, tp: int, kv_dtype: torch.dtype | None) -> ModelSpec:
+    config, family = _language_model(outer)
+    # Loaders give the whole model the outer dtype, whatever its parts say.
+    dtype = config.dtype("dtype", "torch_dtype", default=torch.bfloat16)
+    dtype = outer.dtype("dtype", "torch_dtype", default=dtype)
+    kinds = family.layout(config)
+    kv = _kv(config, family, kinds, tp, kv_dtype or dtype)
+    state = _state(config, family, kinds, tp, dtype)
+    if not kv and state is None:
+        raise ValueError("expected an attention or recurrent layer, got none")
+    return ModelSpec(kv, state)
+
+
+def _language_model(config: Config) -> tuple[Config, Family]:
+    name = config.text("model_type")
+    if name in WRAPPERS:
+        config = config.section("text_config").with_defaults({"model_type": WRAPPERS[name]})
+        name = config.text("model_type")
+    if name not in FAMILIES:
+        raise config.error(
+            "model_type",
+            f"{reprlib.repr(name)} is not one that kvpool can size exactly: write its KVSpec and "
+            "StateSpec yourself (docs/models.md lists the known types)",
+        )
+    family = FAMILIES[name]
+    for key, feature in FEATURES.items():
+        # Attention both ways within an image changes the mask, not the cache.
+        if key not in family.handles and config.get(key) and config.get(key) != "vision":
+            raise config.error(key, f"is set: kvpool cannot size {name} with {feature}")
+    if config.get("is_causal") is False:
+        raise config.error("is_causal", f"is false: kvpool cannot size {name} as an encoder")
+    if family.recurrent and config.has("sliding_window"):
+        raise config.expected("sliding_window", f"null, since {name} has no window")
+    return config.with_defaults(family.defaults), family
+
+
+def _kv(
+    config: Config, family: Family, kinds: list[str], tp: int, dtype: torch.dtype
+) -> tuple[KVSpec, ...]:
+    counts: Counter[KVSpec] = Counter()
+    for layer, kind in enumerate(kinds):
+        if kind in (FULL, SLIDING, BOTH):
+            window = config.size("sliding_window") if kind == SLIDING else None
+            counts[replace(family.attention(config, layer, kind, tp), window=window)] += 1
+    specs = (replace(spec, layers=layers, dtype=dtype) for spec, layers in counts.items())
+    return tuple(sorted(specs, key=lambda spec: spec.window is not None))
+
+
+def _state(
+    config: Config, family: Family, kinds: list[str], tp: int, dtype: torch.dtype
+) -> StateSpec | None:
+    layers = kinds.count(RECURRENT) + kinds.count(BOTH)
+    if not layers or family.recurrent is None:
+        return None
+    ssm = config.dtype("mamba_ssm_cache_dtype", "mamba_ssm_dtype", default=torch.float32)
+    dtypes = {"conv": dtype, "ssm": ssm}
+    shapes = family.recurrent(config, tp)
+    return StateSpec(layers, {name: (shape, dtypes[name]) for name, shape in shapes.items()})

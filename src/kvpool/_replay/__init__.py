@@ -1,0 +1,4 @@
+"""`kvpool replay`: a reference scheduler on the public API, and the harness that drives it.
+
+Read and copy `scheduler.py`, `request.py` and `batch.py`. Nothing here is meant to be imported.
+"""

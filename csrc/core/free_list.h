@@ -1,0 +1,69 @@
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "core/types.h"
+
+namespace kvpool::core {
+
+// The free units, as a ring that is taken from at its head. Freed units return to the head, where
+// they are still warm, or with `reuse_last` to the tail, so that a late write meets poison.
+class FreeList {
+ public:
+  FreeList(int64_t capacity, bool reuse_last)
+      : ring_(capacity), capacity_(capacity), size_(capacity), reuse_last_(reuse_last) {
+    std::iota(ring_.begin(), ring_.end(), 1);
+  }
+
+  int64_t size() const { return size_; }
+  Unit operator[](int64_t i) const { return ring_[(head_ + i) % capacity_]; }
+
+  // `out` has room for them.
+  void take(int64_t count, std::vector<Unit>& out) {
+    if (head_ + count > capacity_) [[unlikely]] {
+      count -= take_to_end(out);
+    }
+    const Unit* from = ring_.data() + head_;
+    if (count == 1) {
+      out.push_back(*from);
+    } else {
+      out.insert(out.end(), from, from + count);
+    }
+    head_ += count;
+    size_ -= count;
+  }
+
+  void give(Units units) {
+    if (reuse_last_) [[unlikely]] {
+      return give_last(units);
+    }
+    head_ -= int64_t(units.size());
+    size_ += int64_t(units.size());
+    if (units.size() == 1) {
+      ring_[head_] = units[0];
+    } else {
+      std::ranges::copy(units, ring_.data() + head_);
+    }
+  }
+
+ private:
+  [[gnu::noinline]] int64_t take_to_end(std::vector<Unit>& out) {
+    int64_t count = capacity_ - head_;
+    out.insert(out.end(), ring_.begin() + head_, ring_.end());
+    head_ = 0;
+    size_ -= count;
+    return count;
+  }
+
+  [[gnu::noinline]] void give_last(Units units) {
+    for (Unit unit : units) ring_[(head_ + size_++) % capacity_] = unit;
+  }
+
+  std::vector<Unit> ring_;
+  int64_t capacity_, size_, head_ = 0;
+  bool reuse_last_;
+};
+
+}  // namespace kvpool::core

@@ -1,0 +1,61 @@
+#include "core/holders.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "core/ledger.h"
+
+namespace kvpool::core {
+
+Holder holder(const Owner& owner) {
+  const Lease& oldest = *owner.leases.front();
+  Holder out{false, owner.name, {}, oldest.since, oldest.acquired, owner.orphaned(), {}};
+  for (const Lease& lease : owner.leases) {
+    out.holdings.push_back({lease.pool, lease.amount(), lease.acquired});
+  }
+  return out;
+}
+
+Holder holder(const Pin& pin) {
+  Holder out{true, {pin.label}, {}, pin.since, pin.pinned, pin.dropped, {}};
+  std::unordered_set<const void*> seen;  // an item may have been named twice
+  auto add = [&](const Lease& lease, int64_t amount) {
+    if (!seen.insert(&lease).second) return;
+    auto holding = std::ranges::find(out.holdings, lease.pool, &Holding::pool);
+    if (holding == out.holdings.end()) {
+      holding = out.holdings.insert(holding, {lease.pool, 0, pin.pinned});
+    }
+    holding->amount += amount;
+  };
+  for (const Hold& hold : pin.holds) {
+    if (const Lease* lease = hold.lease) {
+      add(*lease, lease->saved ? lease->amount() : std::max<int64_t>(hold.end - lease->first, 0));
+    }
+  }
+  for (const Ref<Lease>& drain : pin.drains) add(*drain, drain->amount());
+  for (const Ref<Owner>& owner : pin.owners) {
+    if (seen.insert(owner.get()).second) out.owners.push_back(owner->name);
+  }
+  return out;
+}
+
+std::vector<Holder> holders(const Ledger& ledger) {
+  std::vector<const Owner*> owners;
+  for (const Owner& owner : ledger.owners()) {
+    if (owner.lease_count) owners.push_back(&owner);
+  }
+  // Leases read a coarse clock, so among themselves they go by serial.
+  std::ranges::sort(owners, {}, [](const Owner* owner) { return owner->leases.front()->serial; });
+  std::vector<Holder> out;
+  const Pin* pin = ledger.pins().front();
+  for (const Owner* owner : owners) {
+    for (; pin && pin->after_serial < owner->leases.front()->serial; pin = pin->next) {
+      out.push_back(holder(*pin));
+    }
+    out.push_back(holder(*owner));
+  }
+  for (; pin; pin = pin->next) out.push_back(holder(*pin));
+  return out;
+}
+
+}  // namespace kvpool::core

@@ -1,0 +1,93 @@
+#include "core/ledger.h"
+
+namespace kvpool::core {
+
+Ledger::Ledger(bool reuse_last) : reuse_last_(reuse_last) {}
+
+Ledger::~Ledger() {
+  for (auto& pool : pools_) {
+    if (auto* units = dynamic_cast<UnitPool*>(pool.get())) units->memory = nullptr;
+  }
+  while (Pin* pin = pins_.front()) unpin(*pin, Site::unknown);
+  while (Owner* owner = open_.front()) retire(*owner, Site::unknown);
+  while (Lease* spare = spares_.front()) {
+    spares_.remove(*spare);
+    delete spare;
+  }
+}
+
+template <class P>
+P& Ledger::add(std::unique_ptr<P> pool) {
+  P& added = *pool;
+  added.index = pools_.size();
+  pools_.push_back(std::move(pool));
+  return added;
+}
+
+UnitPool& Ledger::add_pool(const PoolShape& shape) {
+  UnitPool& pool = add(std::make_unique<UnitPool>(*this, shape, reuse_last_));
+  for (int64_t size : {pool.capacity, pool.page_size, pool.window}) digest_.mix(size);
+  return pool;
+}
+
+Store& Ledger::add_store(std::string name, int64_t capacity_bytes) {
+  return add(std::make_unique<Store>(*this, std::move(name), capacity_bytes));
+}
+
+Ref<Owner> Ledger::open(Name name, Site site) {
+  Digest hash;
+  hash.mix(name.text);
+  hash.mix(name.is_number);
+  for (auto [other, end] = by_name_.equal_range(hash.value()); other != end; ++other) {
+    if (other->second->name != name) continue;
+    bad_argument("an owner with the id ", name.shown(), " is still open",
+                 other->second->orphaned() ? ": it is an orphan, which OrphanError.reclaim() ends"
+                                           : ": retire or close it first");
+  }
+  Ref<Owner> owner = new Owner;
+  owner->ledger = this;
+  owner->name = std::move(name);
+  owner->name_hash = hash.value();
+  owner->created = site;
+  by_name_.emplace(owner->name_hash, owner.get());
+  open_.push_back(*owner);
+  ++owner->refs;
+  return owner;
+}
+
+bool Ledger::retire(Owner& owner, Site site) {
+  if (owner.ended()) return false;
+  while (Lease* lease = owner.leases.back()) spend(*lease, Fate::retired, site);
+  end(owner, Ending::retired, site);
+  return true;
+}
+
+void Ledger::close(Owner& owner, Site site) {
+  if (owner.ended()) return;
+  if (owner.lease_count) {
+    lose(owner, Loss::closed, site);
+    throw orphaned(*this, {{&owner}, {}});
+  }
+  end(owner, Ending::closed, site);
+}
+
+void Ledger::end(Owner& owner, Ending ending, Site site) {
+  owner.ending = ending;
+  owner.ended_at = site;
+  auto entry = by_name_.equal_range(owner.name_hash).first;
+  while (entry->second != &owner) ++entry;
+  by_name_.erase(entry);
+  open_.remove(owner);
+  Ref<Owner>::unref(owner);
+}
+
+void Ledger::named_twice(const Lease& lease) {
+  bad_argument("a batch may name a lease only once, but the ", describe(lease), " came twice");
+}
+
+bool Ledger::refuse() {
+  shortage_ = demands_.shortage();
+  return false;
+}
+
+}  // namespace kvpool::core

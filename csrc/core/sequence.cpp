@@ -1,0 +1,129 @@
+// Growing, committing and cutting sequences.
+#include "core/sequence.h"
+
+#include "core/ledger.h"
+
+namespace kvpool::core {
+namespace {
+
+// The pages that `seq` lacks for `more` tokens.
+int64_t pages_lacking(const Lease& seq, int64_t more) {
+  const UnitPool& pool = units_of(seq);
+  int64_t beyond = seq.tokens + more - seq.size() * pool.page_size;
+  return beyond > 0 ? pool.pages_for(beyond) : 0;
+}
+
+void make_room(Lease& seq, int64_t pages) {
+  size_t size = seq.units.size() + pages;
+  if (size > seq.units.capacity()) seq.units.reserve(size + size / 4 + 4);
+}
+
+// A result that arrives after its request has ended has nothing left to commit.
+bool is_late(const Lease& lease) {
+  return lease.fate == Fate::released || lease.fate == Fate::retired;
+}
+
+[[noreturn, gnu::cold]] void committed_too_many(const Lease& seq, int64_t more) {
+  bad_argument("cannot commit ", counted(more, "more token"), ": the ", describe(seq),
+               " have room for ", seq.tokens, ", and ", seq.committed, " are committed");
+}
+
+void require_range(int64_t start, int64_t stop, int64_t limit) {
+  if (start < 0 || start > stop || stop > limit) {
+    bad_argument("the range must lie in tokens 0 to ", limit, ", got ", start, " to ", stop);
+  }
+}
+
+}  // namespace
+
+Units committed_pages(const Lease& seq, int64_t start, std::optional<int64_t> stop, Site site) {
+  require_live(seq, "sent", site);
+  int64_t end = stop.value_or(std::max(seq.committed, start));
+  if (end > seq.committed) not_committed(seq, end, "sent", site);
+  require_range(start, end, seq.committed);
+  if (start == end) return {};
+  return seq.range(units_of(seq).whole_pages(start), units_of(seq).pages_for(end));
+}
+
+std::vector<int64_t> locations(const Lease& seq, int64_t start, std::optional<int64_t> stop,
+                               Site site) {
+  require_live(seq, "read", site);
+  int64_t end = stop.value_or(seq.tokens), page_size = units_of(seq).page_size;
+  require_range(start, end, seq.tokens);
+  std::vector<int64_t> out(end - start);
+  int64_t page = start / page_size, offset = start % page_size;
+  for (int64_t& location : out) {
+    location = seq.units[page] * page_size + offset;
+    if (++offset == page_size) offset = 0, ++page;
+  }
+  return out;
+}
+
+bool Ledger::extend(std::span<Lease* const> seqs, Counts tokens, Site site) {
+  uint64_t batch = begin_batch();
+  demands_.clear();
+  for (size_t i = 0; i < seqs.size(); ++i) {
+    Lease& seq = *seqs[i];
+    require_once(seq, batch);
+    require_live(seq, "extended", site);
+    require_count("n", tokens[i]);
+    if (int64_t pages = pages_lacking(seq, tokens[i])) {
+      demands_.add(units_of(seq), pages);
+      if (pages <= units_of(seq).capacity) make_room(seq, pages);
+    }
+  }
+  if (!demands_.met() && short_of_pages(seqs, tokens)) return refuse();
+
+  for (size_t i = 0; i < seqs.size(); ++i) {
+    Lease& seq = *seqs[i];
+    take(seq, pages_lacking(seq, tokens[i]));
+    seq.tokens += tokens[i];
+    digest_.mix(seq.serial << 24 ^ seq.tokens);
+  }
+  return true;
+}
+
+bool Ledger::short_of_pages(std::span<Lease* const> seqs, Counts) {
+  for (Lease* seq : seqs) demands_.of(units_of(*seq)).kept += seq->amount();
+  return true;
+}
+
+void Ledger::commit(std::span<Lease* const> leases, Counts tokens, Site site) {
+  uint64_t batch = begin_batch();
+  for (size_t i = 0; i < leases.size(); ++i) {
+    Lease& lease = *leases[i];
+    require_once(lease, batch);
+    require_count("n", tokens[i]);
+    if (!lease.live()) [[unlikely]] {
+      if (is_late(lease)) continue;
+      used_after_release(lease, "committed", site);
+    }
+    int64_t room = lease.kind == Kind::kv ? lease.tokens : kMaxCount;
+    if (lease.committed + tokens[i] > room) [[unlikely]] {
+      committed_too_many(lease, tokens[i]);
+    }
+  }
+  for (size_t i = 0; i < leases.size(); ++i) {
+    if (leases[i]->live()) leases[i]->committed += tokens[i];
+  }
+}
+
+void Ledger::truncate(Lease& seq, int64_t tokens, Site site) {
+  require_live(seq, "truncated", site);
+  if (tokens < seq.committed || tokens > seq.tokens) {
+    bad_argument("tokens must be from ", seq.committed, " (committed) to ", seq.tokens,
+                 " (the length now), got ", tokens);
+  }
+  int64_t pages = units_of(seq).pages_for(tokens);
+  if (pages < seq.size()) {
+    give_up(seq, pages, seq.size(), site);
+    seq.units.resize(pages);
+    ++seq.cuts;
+    // Pages that take these places later are not the pinned ones.
+    for (Hold* hold = seq.holds; hold; hold = hold->next) hold->end = std::min(hold->end, pages);
+  }
+  seq.tokens = tokens;
+  digest_.mix(seq.serial << 24 ^ seq.tokens);
+}
+
+}  // namespace kvpool::core

@@ -1,0 +1,47 @@
+// The vocabulary of the books.
+#pragma once
+
+#include <time.h>
+
+#include <cstdint>
+#include <span>
+
+namespace kvpool::core {
+
+using Unit = int32_t;  // A page or a slot. Unit 0 is padding and is never handed out.
+using Units = std::span<const Unit>;
+
+// Where a call came from. The front end makes it and resolves it; the books only keep it.
+enum class Site : uint64_t { unknown = 0 };
+
+inline constexpr int64_t kMaxUnits = int64_t{1} << 28;
+inline constexpr int64_t kMaxPageSize = int64_t{1} << 20;
+inline constexpr int64_t kMaxCount = int64_t{1} << 48;  // of tokens or bytes: sums cannot overflow
+
+enum class Kind : uint8_t { kv, state, slot, backup };
+
+struct Usage {
+  int64_t capacity, held, draining, cached, free;
+  bool operator==(const Usage&) const = default;
+};
+
+// A run of bytes in a backup store.
+struct Extent {
+  int64_t offset, bytes;
+};
+
+// One count for a whole batch, or one for each member.
+struct Counts {
+  int64_t all = 0;
+  const int64_t* each = nullptr;
+  int64_t operator[](size_t i) const { return each ? each[i] : all; }
+};
+
+// Nanoseconds, for reports and warnings alone: no decision of the books reads a clock.
+inline int64_t now(clockid_t clock = CLOCK_MONOTONIC) {
+  timespec time;
+  clock_gettime(clock, &time);
+  return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+}
+
+}  // namespace kvpool::core

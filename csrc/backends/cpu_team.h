@@ -1,0 +1,51 @@
+// The teams of the CPU back end: one thread each.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace kvpool::backends {
+
+struct CpuTeam {
+  static constexpr int32_t rank = 0, size = 1;
+  void copy(void* to, const void* from, int64_t bytes) const { std::memcpy(to, from, bytes); }
+  void fill(void* to, uint8_t value, int64_t bytes) const { std::memset(to, value, bytes); }
+};
+
+#ifdef __x86_64__
+
+// For a copy too large for the cache. memcpy sees only its small pieces, and would read every line
+// of the destination just to overwrite it; streaming stores do not.
+struct StreamingTeam : CpuTeam {
+  ~StreamingTeam() { _mm_sfence(); }
+
+  void copy(void* to, const void* from, int64_t bytes) const {
+    if (!has_avx_ || bytes < 256) return CpuTeam::copy(to, from, bytes);
+    stream(static_cast<char*>(to), static_cast<const char*>(from), bytes);
+  }
+
+ private:
+  [[gnu::target("avx")]] static void stream(char* to, const char* from, int64_t bytes) {
+    int64_t at = int64_t(-uintptr_t(to) % 64);
+    if (at) std::memcpy(to, from, at);
+    for (; at + 64 <= bytes; at += 64) {
+      __m256i low = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at));
+      __m256i high = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at + 32));
+      _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at), low);
+      _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at + 32), high);
+    }
+    if (at < bytes) std::memcpy(to + at, from + at, bytes - at);
+  }
+
+  bool has_avx_ = __builtin_cpu_supports("avx");
+};
+
+#else
+using StreamingTeam = CpuTeam;
+#endif
+
+}  // namespace kvpool::backends

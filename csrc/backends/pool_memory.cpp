@@ -1,0 +1,140 @@
+#include "backends/pool_memory.h"
+
+#include "core/store.h"
+
+namespace kvpool::backends {
+namespace {
+
+// From this size on, the copy engine's cost for each piece is lost in the piece's own time.
+constexpr int64_t kLargePieceBytes = 1 << 20;
+
+// Lets the kernel's body walk the pieces on the host, and queues a copy for each.
+struct CopyEngine {
+  Work& work;
+  void copy(void* to, const void* from, int64_t bytes) const { work.copy(to, from, bytes); }
+  void fill(void*, uint8_t, int64_t) const {}  // packing and unpacking never fill
+};
+
+}  // namespace
+
+PoolMemory::PoolMemory(std::shared_ptr<Queue> queue, std::vector<kernels::Plane> planes,
+                       int64_t units, int64_t page_size)
+    : queue_(std::move(queue)), planes_(std::move(planes)), units_(units), page_size_(page_size) {
+  for (kernels::Plane& plane : planes_) {
+    plane.unit_bytes = page_size * plane.heads * plane.head_bytes;
+    plane.packed = unit_bytes_;
+    unit_bytes_ += plane.unit_bytes;
+  }
+  device_planes_ = queue_->allocate(int64_t(planes_.size() * sizeof(kernels::Plane)));
+  Work(*queue_).upload<kernels::Plane>(device_planes_.get(), planes_);
+}
+
+kernels::CopyUnits PoolMemory::on_units(Op op, int64_t count) const {
+  kernels::CopyUnits kernel{};
+  kernel.op = op;
+  kernel.planes = reinterpret_cast<const kernels::Plane*>(device_planes_.get());
+  kernel.plane_count = int32_t(planes_.size());
+  kernel.unit_bytes = unit_bytes_;
+  kernel.end = count * unit_bytes_;
+  kernel.tile = queue_->tile_bytes();
+  return kernel;
+}
+
+void PoolMemory::zero(core::Unit unit) {
+  kernels::CopyUnits kernel = on_units(Op::fill, 1);
+  kernel.unit = unit;
+  Work(*queue_).launch(kernel);
+}
+
+void PoolMemory::copy(core::Unit to, core::Unit from) {
+  kernels::CopyUnits kernel = on_units(Op::clone, 1);
+  kernel.unit = to;
+  kernel.source = from;
+  Work(*queue_).launch(kernel);
+}
+
+void PoolMemory::save(core::Units units, core::Store& store,
+                      std::span<const core::Extent> extents) {
+  if (!units.empty()) transfer(Op::pack, units, *store.memory, extents);
+}
+
+void PoolMemory::load(core::Units units, core::Store& store,
+                      std::span<const core::Extent> extents) {
+  if (!units.empty()) transfer(Op::unpack, units, *store.memory, extents);
+}
+
+void PoolMemory::transfer(Op op, core::Units units, HostMemory& host,
+                          std::span<const core::Extent> extents) {
+  bool on_gpu = bool(queue_->driver());
+  bool by_engine = on_gpu && unit_bytes_ / int64_t(planes_.size()) >= kLargePieceBytes;
+  // Also after a failure, since some of the copies may be queued.
+  struct Stamp {
+    HostMemory& host;
+    Queue& queue;
+    ~Stamp() { host.last_use = queue.mark(); }
+  } stamp{host, *queue_};
+
+  Work work(*queue_);
+  work.after(host.last_use);
+  kernels::CopyUnits kernel = on_units(op, 0);
+  kernel.units = by_engine ? units.data() : work.stage(units);
+  if (by_engine) kernel.planes = planes_.data();
+  for (auto [offset, left] : extents) {
+    while (left > 0) {
+      int64_t bytes = on_gpu ? std::min(left, host.left_in_chunk(offset)) : left;
+      kernel.begin = kernel.end;
+      kernel.end += bytes;
+      kernel.packed = on_gpu && !by_engine ? host.device(offset) : host.host(offset);
+      if (by_engine) {
+        kernel.tile = bytes;
+        kernel.run(0, CopyEngine{work});
+      } else {
+        work.launch(kernel);
+      }
+      offset += bytes;
+      left -= bytes;
+    }
+  }
+}
+
+kernels::CopyTokens PoolMemory::on_tokens(bool scatter, std::span<const int64_t> locations) const {
+  kernels::CopyTokens kernel{};
+  kernel.scatter = scatter;
+  kernel.planes = reinterpret_cast<const kernels::Plane*>(device_planes_.get());
+  kernel.locations = locations.data();
+  kernel.tokens = int64_t(locations.size());
+  kernel.page_size = page_size_;
+  kernel.limit = units_ * page_size_;
+  kernel.dropped = queue_->device_dropped_flag();
+  if (queue_->driver()) return kernel;  // looking at a GPU's locations would wait for it
+  for (int64_t location : locations) {
+    if (kernel.in_range(location)) continue;
+    core::bad_argument("locations must be from 0 to ", kernel.limit - 1, ", got ", location);
+  }
+  return kernel;
+}
+
+void PoolMemory::copy_layer(bool scatter, int64_t first_plane, std::span<const int64_t> locations,
+                            std::span<const kernels::Rows> rows) {
+  kernels::CopyTokens kernel = on_tokens(scatter, locations);
+  kernel.planes += first_plane;
+  kernel.plane_count = int32_t(rows.size());
+  for (size_t i = 0; i < rows.size(); ++i) {
+    kernel.rows[i] = rows[i];
+    kernel.token_bytes += planes_.at(first_plane + i).unit_bytes / page_size_;
+  }
+  Work(*queue_, /*capturable=*/scatter).launch(kernel);
+}
+
+void PoolMemory::copy_packed(bool scatter, std::span<const int64_t> locations, std::byte* buffer,
+                             const int64_t* origins) {
+  kernels::CopyTokens kernel = on_tokens(scatter, locations);
+  kernel.plane_count = int32_t(planes_.size());
+  kernel.packed = true;
+  kernel.token_bytes = unit_bytes_ / page_size_;
+  kernel.rows[0] = {buffer, kernel.token_bytes, 0};
+  kernel.origins = origins;
+  Work(*queue_).launch(kernel);
+}
+
+}  // namespace kvpool::backends

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "backends/queue.h"
+#include "core/memory.h"
+
+namespace kvpool::backends {
+
+// A pool's tensors, and the kernels that act on them.
+class PoolMemory final : public core::Memory {
+ public:
+  // Works out each plane's `unit_bytes` and `packed`. `units` counts the padding unit too.
+  PoolMemory(std::shared_ptr<Queue> queue, std::vector<kernels::Plane> planes, int64_t units,
+             int64_t page_size);
+  ~PoolMemory() override { wait_quietly(queue_->mark()); }
+
+  void zero(core::Unit unit) override;
+  void copy(core::Unit to, core::Unit from) override;
+  void save(core::Units units, core::Store& store, std::span<const core::Extent> extents) override;
+  void load(core::Units units, core::Store& store, std::span<const core::Extent> extents) override;
+
+  // `locations` is on the device, as are the rows: one tensor for each plane from `first_plane` on.
+  void copy_layer(bool scatter, int64_t first_plane, std::span<const int64_t> locations,
+                  std::span<const kernels::Rows> rows);
+  // The same in every plane, with a buffer of `[tokens, bytes per token]`.
+  void copy_packed(bool scatter, std::span<const int64_t> locations, std::byte* buffer,
+                   const int64_t* origins = nullptr);
+
+  Queue& queue() const { return *queue_; }
+
+ private:
+  using Op = kernels::CopyUnits::Op;
+
+  kernels::CopyUnits on_units(Op op, int64_t count) const;
+  kernels::CopyTokens on_tokens(bool scatter, std::span<const int64_t> locations) const;
+  void transfer(Op op, core::Units units, HostMemory& host, std::span<const core::Extent> extents);
+
+  std::shared_ptr<Queue> queue_;
+  std::vector<kernels::Plane> planes_;
+  std::shared_ptr<std::byte> device_planes_;
+  int64_t units_, page_size_, unit_bytes_ = 0;
+};
+
+}  // namespace kvpool::backends

@@ -1,3 +1,113 @@
-from kvpool._specs import KVSpec, StateSpec
+"""Token-owned KV, state and backup pools for LLM schedulers."""
 
-__all__ = ["KVSpec", "StateSpec"]
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from kvpool import _native
+from kvpool._errors import (
+    CorruptionError,
+    DoubleReleaseError,
+    InFlightError,
+    KVPoolError,
+    OrphanError,
+    OwnershipError,
+    PoolExhaustedError,
+    RankDivergenceError,
+    StalledPinWarning,
+    UncommittedError,
+    UseAfterReleaseError,
+    ZombieError,
+)
+from kvpool._native import (
+    Backup,
+    BackupStore,
+    Fence,
+    KVLease,
+    Lease,
+    Ledger,
+    Owner,
+    Pin,
+    SlotLease,
+    SlotPool,
+    StateLease,
+)
+from kvpool._records import CallSite, Holder, Holding, Usage
+
+if TYPE_CHECKING:
+    from kvpool import models
+    from kvpool._kv_pool import KVPool
+    from kvpool._specs import KVSpec, StateSpec
+    from kvpool._state_pool import StatePool
+    from kvpool._tables import PageTables, Step
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Backup",
+    "BackupStore",
+    "CallSite",
+    "CorruptionError",
+    "DoubleReleaseError",
+    "Fence",
+    "Holder",
+    "Holding",
+    "InFlightError",
+    "KVLease",
+    "KVPool",
+    "KVPoolError",
+    "KVSpec",
+    "Lease",
+    "Ledger",
+    "OrphanError",
+    "Owner",
+    "OwnershipError",
+    "PageTables",
+    "Pin",
+    "PoolExhaustedError",
+    "RankDivergenceError",
+    "SlotLease",
+    "SlotPool",
+    "StalledPinWarning",
+    "StateLease",
+    "StatePool",
+    "StateSpec",
+    "Step",
+    "UncommittedError",
+    "Usage",
+    "UseAfterReleaseError",
+    "ZombieError",
+    "models",
+]
+
+# Importing torch takes seconds, and the books do not need it, so these load on first use.
+_CLASSES = {
+    "KVPool": "_kv_pool",
+    "KVSpec": "_specs",
+    "PageTables": "_tables",
+    "StatePool": "_state_pool",
+    "StateSpec": "_specs",
+    "Step": "_tables",
+}
+_MODULES = {"models"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _MODULES:
+            return importlib.import_module(f"kvpool.{name}")
+        if name not in _CLASSES:
+            raise AttributeError(f"module 'kvpool' has no attribute {name!r}")
+        value = getattr(importlib.import_module(f"kvpool.{_CLASSES[name]}"), name)
+        globals()[name] = value
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_MODULES, "__version__"})
+
+
+# A report names the caller's own lines, and the reference scheduler is a caller like any other.
+_HERE = os.path.dirname(__file__) + os.sep
+_native.mark_library(_HERE, True)
+_native.mark_library(_HERE + "_replay" + os.sep, False)

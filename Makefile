@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := CMakeLists.txt $(shell find csrc bench/native -type f)
+CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cpp' '*.cu')
+
+.PHONY: setup demo test test-cpp lint format bench gpu-check clean
+
+setup: $(VENV)/.built
+
+$(VENV)/.installed: requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.built: $(VENV)/.installed pyproject.toml $(NATIVE)
+	@echo "Building kvpool's native modules (about two minutes the first time)"
+	$(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable . \
+	  --config-settings=build-dir=build/python --config-settings=cmake.define.KVPOOL_BENCH=ON
+	touch $@
+
+demo: setup
+	$(BIN)/kvpool replay
+
+test: setup
+	$(BIN)/python -m pytest
+
+# The core, the kernels' bodies and the stream logic, under ASan and UBSan.
+test-cpp:
+	cmake -S . -B build/asan -DKVPOOL_TESTS=ON -DKVPOOL_SANITIZE=address,undefined -DCMAKE_CXX_FLAGS="-O1 -g"
+	cmake --build build/asan --parallel $(shell nproc)
+	ctest --test-dir build/asan --output-on-failure
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/mypy
+
+format: setup
+	$(BIN)/ruff check --fix --quiet .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: setup
+	$(BIN)/python -m pytest bench
+
+# Offline, with the packages of $(PYTHON) itself.
+gpu-check:
+	PYTHON=$(PYTHON) bash .ci/gpu-check
+
+clean:
+	rm -rf build dist $(VENV)/.built

@@ -1,0 +1,85 @@
+// What the bound classes share.
+#pragma once
+
+#include "bindings/handles.h"
+
+namespace kvpool::bindings {
+
+using namespace nb::literals;
+
+void bind_ledger(nb::module_& module);
+void bind_owner(nb::module_& module);
+void bind_leases(nb::module_& module);
+void bind_pin(nb::module_& module);
+void bind_pools(nb::module_& module);
+void bind_tables(nb::module_& module);
+void bind_errors(nb::module_& module);
+void bind_sites(nb::module_& module);
+
+template <class T>
+int traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  return nb::inst_ready(self) ? nb::inst_ptr<T>(self)->traverse(visit, arg) : 0;
+}
+
+template <class T>
+int clear(PyObject* self) {
+  if (nb::inst_ready(self)) nb::inst_ptr<T>(self)->clear();
+  return 0;
+}
+
+inline PyObject* refuse_new(PyTypeObject* type, PyObject*, PyObject*) {
+  return PyErr_Format(PyExc_TypeError, "%s cannot be constructed: its ledger or pool hands it out",
+                      type->tp_name);
+}
+
+// Makes a class take part in cycle collection. Unless `Constructible`, only kvpool can make one.
+template <class T, bool Constructible = true>
+nb::type_slots collected() {
+  static PyType_Slot slots[] = {
+      {Py_tp_traverse, reinterpret_cast<void*>(traverse<T>)},
+      {Py_tp_clear, reinterpret_cast<void*>(clear<T>)},
+      {Constructible ? 0 : Py_tp_new, reinterpret_cast<void*>(refuse_new)},
+      {0, nullptr}};
+  return nb::type_slots(slots);
+}
+
+// Shows a class as `kvpool.X`.
+template <class Class>
+Class exported(Class cls) {
+  cls.attr("__module__") = "kvpool";
+  return cls;
+}
+
+// A copy of a token would be a second way to spend it, and in another process it would mean
+// nothing.
+template <class Class>
+Class uncopied(Class cls) {
+  cls.def("__copy__", [](nb::object self) { return self; })
+      .def(
+          "__deepcopy__", [](nb::object self, nb::handle) { return self; }, nb::arg().none())
+      .def("__reduce__", [](nb::handle self) {
+        PyErr_Format(PyExc_TypeError,
+                     "cannot pickle %R: it means something only in its own process; send the "
+                     "owner's id instead",
+                     self.ptr());
+        throw nb::python_error();
+      });
+  return exported(cls);
+}
+
+// A new object around `T(arguments...)`, where `arguments` may depend on the object.
+template <class T, class Construct>
+nb::object make(nb::handle type, Construct construct) {
+  nb::object self = nb::inst_alloc(type);
+  construct(nb::inst_ptr<T>(self), self);
+  nb::inst_mark_ready(self);
+  return self;
+}
+
+// A name from kvpool's Python half.
+inline nb::object python(const char* module, const char* name) {
+  return nb::module_::import_(module).attr(name);
+}
+
+}  // namespace kvpool::bindings

@@ -1,0 +1,79 @@
+// Between Python's values and the books'. Each error says what was expected and what came.
+#pragma once
+
+#include "bindings/handles.h"
+
+namespace kvpool::bindings {
+
+[[noreturn, gnu::cold]] void wrong_type(const char* name, const char* expected, nb::handle got);
+
+int64_t to_int_slowly(nb::handle value, const char* name);
+inline int64_t to_int(nb::handle value, const char* name) {
+  if (PyLong_CheckExact(value.ptr())) [[likely]] {
+    int overflow;
+    int64_t number = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
+    if (!overflow) return number;
+  }
+  return to_int_slowly(value, name);
+}
+
+// Lone surrogates, which a client can put in a request's id, survive the round trip.
+std::string to_text(nb::handle value, const char* name);
+nb::str from_text(std::string_view text);
+core::Name to_name(nb::handle id);
+nb::object from_name(const core::Name& name);
+
+// The members of any iterable. They are borrowed, so read them just before the call into the books.
+class Items {
+ public:
+  Items(nb::handle iterable, const char* name, const char* expected);
+  std::span<PyObject* const> operator*() const {
+    return {PySequence_Fast_ITEMS(sequence_.ptr()),
+            size_t(PySequence_Fast_GET_SIZE(sequence_.ptr()))};
+  }
+
+ private:
+  nb::object sequence_;
+};
+
+std::vector<int64_t> to_ints(nb::handle values, const char* name, const char* expected);
+
+// One int, or one for each member of a batch.
+class CountsArgument {
+ public:
+  CountsArgument(nb::handle value, const char* name);
+  core::Counts of(size_t members) const;
+
+ private:
+  const char* name_;
+  int64_t all_ = 0;
+  std::optional<std::vector<int64_t>> each_;
+};
+
+inline bool is_owner(nb::handle value) { return Py_TYPE(value.ptr()) == token_types.owner; }
+inline bool is_lease(nb::handle value, core::Kind kind) {
+  return Py_TYPE(value.ptr()) == token_types.lease[int(kind)];
+}
+inline bool is_lease(nb::handle value) {
+  return std::ranges::find(token_types.lease, Py_TYPE(value.ptr())) != std::end(token_types.lease);
+}
+inline core::Lease& lease_in(nb::handle value) { return *nb::inst_ptr<LeaseHandle>(value)->record; }
+
+inline OwnerHandle& to_owner(nb::handle value, const char* name = "owner") {
+  if (!is_owner(value)) [[unlikely]] {
+    wrong_type(name, "an Owner, from ledger.owner(id)", value);
+  }
+  return *nb::inst_ptr<OwnerHandle>(value);
+}
+
+LedgerHandle& to_ledger(nb::handle value);
+
+// In the ledger's scratch, until Python code next runs.
+std::span<core::Lease* const> to_sequences(LedgerHandle& ledger, const Items& items);
+
+template <class T>
+T* to_pointer(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+}  // namespace kvpool::bindings

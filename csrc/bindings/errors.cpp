@@ -1,0 +1,129 @@
+#include "bindings/errors.h"
+
+#include "bindings/classes.h"
+#include "bindings/convert.h"
+
+namespace kvpool::bindings {
+namespace {
+
+nb::handle exhausted_type;
+
+const char* class_name(core::Fault fault) {
+  constexpr const char* names[] = {"DoubleReleaseError", "UseAfterReleaseError", "OrphanError",
+                                   "ZombieError",        "UncommittedError",     "InFlightError",
+                                   "CorruptionError"};
+  return names[int(fault)];
+}
+
+class PythonNarrator final : public core::Narrator {
+  std::string site(core::Site site) const override {
+    return to_text(resolve(site).attr("_with_callers")(), "site");
+  }
+  std::string reason(const core::Owner& retired) const override {
+    OwnerHandle* owner = handle_of(retired);
+    if (!owner || !owner->reason) return "...";
+    nb::object reason = owner->reason;
+    std::string text = to_text(python("kvpool._errors", "describe_reason")(reason), "reason");
+    return nb::isinstance<nb::str>(reason) ? core::quoted(text) : core::printable(text);
+  }
+};
+
+nb::object to_error(core::Violation violation) {
+  LedgerHandle& ledger = handle_of(*violation.ledger);
+  nb::list sites;
+  for (core::Moment& moment : violation.story) {
+    if (moment.site == kHere) moment.site = caller_carefully(ledger.strict);
+    sites.append(resolve(moment.site, moment.role));
+  }
+  nb::object error = python("kvpool._errors", class_name(violation.fault))(
+      from_text(violation.message(PythonNarrator())),
+      violation.owner ? from_name(violation.owner->name) : nb::none(), nb::tuple(sites));
+  if (violation.fault == core::Fault::orphan) {
+    error.attr("_orphans") = make<OrphansHandle>(nb::type<OrphansHandle>(), [&](auto* at, auto) {
+      (new (at) OrphansHandle(ledger))->orphans = std::move(violation.orphans);
+    });
+  }
+  return error;
+}
+
+nb::object count(LedgerHandle& ledger, nb::object error) {
+  ++ledger.violations;
+  return error;
+}
+
+void set_error(nb::handle error) { PyErr_SetObject(error.type().ptr(), error.ptr()); }
+
+void translate(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const core::Violation& violation) {
+    try {
+      set_error(count(handle_of(*violation.ledger), to_error(violation)));
+    } catch (nb::python_error& interruption) {
+      interruption.restore();
+    }
+  } catch (const std::invalid_argument& error) {
+    // Not nanobind's own translation, which needs strict UTF-8: an owner's id need not be.
+    std::string_view what = error.what();
+    nb::object text = nb::steal(PyUnicode_DecodeUTF8(what.data(), what.size(), "backslashreplace"));
+    if (text) PyErr_SetObject(PyExc_ValueError, text.ptr());
+  }
+}
+
+bool finalizing() {
+#if PY_VERSION_HEX < 0x030D0000
+  return _Py_IsFinalizing();
+#else
+  return Py_IsFinalizing();
+#endif
+}
+
+void reclaim(OrphansHandle& self, bool pins, nb::object reason) {
+  core::Site site = caller(self.ledger);
+  for (const Ref<core::Owner>& owner : self.ledger.books.reclaim(self.orphans, pins, site)) {
+    if (OwnerHandle* handle = handle_of(*owner)) handle->reason = reason;
+  }
+}
+
+}  // namespace
+
+void deliver(const core::Violation& violation) {
+  LedgerHandle& ledger = handle_of(*violation.ledger);
+  nb::object error = count(ledger, to_error(violation));
+  if (nb::object callback = ledger.on_violation; callback && violation.survivable()) {
+    callback(error);
+    return;
+  }
+  set_error(error);
+  throw nb::python_error();
+}
+
+void log_drop(LedgerHandle& ledger,
+              const std::function<std::optional<core::Violation>(core::Site)>& drop) noexcept {
+  if (finalizing()) return;  // the process is giving everything back
+  nb::error_scope in_flight;
+  try {
+    auto orphan = drop(caller_carefully(ledger.strict));
+    if (orphan) python("kvpool._errors", "log_orphan")(to_error(*orphan));
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable("logging a kvpool orphan");
+  } catch (const std::bad_alloc&) {
+    // There is no memory to log with; `check` still reports it.
+  }
+}
+
+nb::object exhausted(const LedgerHandle& ledger) {
+  auto [pool, wanted, available, draining, never_fits] = ledger.books.shortage();
+  set_error(exhausted_type(nb::handle(static_cast<PyObject*>(pool->handle)), wanted, available,
+                           draining, never_fits));
+  return {};
+}
+
+void bind_errors(nb::module_& module) {
+  exhausted_type = python("kvpool._errors", "PoolExhaustedError").release();
+  nb::register_exception_translator(translate);
+  nb::class_<OrphansHandle>(module, "Orphans", collected<OrphansHandle, false>())
+      .def("reclaim", reclaim);
+}
+
+}  // namespace kvpool::bindings

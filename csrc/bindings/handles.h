@@ -1,0 +1,192 @@
+// Python's objects for the books' records.
+//
+// References run one way: lease to owner, owner to its pools, everything to the ledger. So a record
+// never outlives its ledger, and an owner's object dies at the moment that the last way to release
+// its memory is dropped. A record points back at its object without counting.
+//
+// Python code can run at any allocation (the collector) and in any conversion (`__index__`), and it
+// may call the ledger. So each binding converts first, then makes one call into the books with
+// nothing in between, and holds a Ref to each result before it allocates again.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <map>
+
+#include "backends/pool_memory.h"
+#include "core/ledger.h"
+
+namespace kvpool::bindings {
+
+namespace nb = nanobind;
+using core::Ref;
+
+// Python is told of every reference (`traverse`), but cuts only those that a user's own objects can
+// close into a cycle (`clear`), so that the order above also holds in the collector.
+#define KVPOOL_VISIT(object) Py_VISIT((object).ptr())
+
+struct StoreHandle;
+
+struct LedgerHandle {
+  LedgerHandle(nb::handle self, bool strict, nb::object on_violation);
+
+  // The queue of GPU `device`, or of the CPU for -1.
+  std::shared_ptr<backends::Queue> queue(int device);
+  // A store needs no memory until there is a pool with some, and no locking until one is on a GPU.
+  void back(std::unique_ptr<backends::HostMemory>& memory, int64_t bytes);
+
+  core::Ledger books;
+  const bool strict;
+  int64_t violations = 0;
+  nb::handle self;
+  nb::object on_violation;
+  std::map<int, std::shared_ptr<backends::Queue>> queues;
+  std::vector<StoreHandle*> stores;
+  std::vector<core::Lease*> leases;  // scratch for a batch call
+  std::vector<core::Owner*> owners;
+  std::vector<core::Pinnable> items;
+
+  int traverse(visitproc visit, void* arg) {
+    KVPOOL_VISIT(on_violation);
+    return 0;
+  }
+  void clear() { on_violation.reset(); }
+};
+
+inline LedgerHandle& handle_of(const core::Ledger& books) {
+  return *static_cast<LedgerHandle*>(books.handle);
+}
+
+// Anything that belongs to a ledger.
+struct Member {
+  explicit Member(LedgerHandle& ledger) : keep(nb::borrow(ledger.self)), ledger(ledger) {}
+  Member(const Member&) = delete;
+
+  nb::object keep;
+  LedgerHandle& ledger;
+
+  int traverse(visitproc visit, void* arg) {
+    KVPOOL_VISIT(keep);
+    return 0;
+  }
+  void clear() {}
+};
+
+struct PoolHandle : Member {
+  using Member::Member;
+  ~PoolHandle();
+  void adopt(core::Pool& made, nb::handle self) { (pool = &made)->handle = self.ptr(); }
+
+  core::Pool* pool = nullptr;
+};
+
+struct UnitPoolHandle : PoolHandle {
+  using PoolHandle::PoolHandle;
+  ~UnitPoolHandle();
+  core::UnitPool& units() const { return *static_cast<core::UnitPool*>(pool); }
+
+  nb::object storages;  // keeps the tensors' bytes, whatever becomes of the Python half
+  std::unique_ptr<backends::PoolMemory> memory;
+};
+struct KVPoolHandle : UnitPoolHandle {
+  using UnitPoolHandle::UnitPoolHandle;
+};
+struct StatePoolHandle : UnitPoolHandle {
+  using UnitPoolHandle::UnitPoolHandle;
+};
+struct SlotPoolHandle : UnitPoolHandle {
+  using UnitPoolHandle::UnitPoolHandle;
+};
+
+struct StoreHandle : PoolHandle {
+  using PoolHandle::PoolHandle;
+  ~StoreHandle();
+  core::Store& store() const { return *static_cast<core::Store*>(pool); }
+
+  std::unique_ptr<backends::HostMemory> memory;
+};
+
+struct OwnerHandle : Member {
+  OwnerHandle(LedgerHandle& ledger, nb::handle self, Ref<core::Owner> made, nb::object id)
+      : Member(ledger), self(self), record(std::move(made)), id(std::move(id)) {
+    record->handle = this;
+  }
+  ~OwnerHandle();
+
+  // Before it acquires from a pool: `lease.pool` must outlive the user's own reference.
+  void keep_pool(const core::Pool& pool) {
+    for (const nb::object& kept : pools) {
+      if (kept.ptr() == pool.handle) return;
+    }
+    pools.push_back(nb::borrow(static_cast<PyObject*>(pool.handle)));
+  }
+
+  nb::handle self;
+  Ref<core::Owner> record;
+  nb::object id, reason;
+  std::vector<nb::object> pools;
+
+  int traverse(visitproc visit, void* arg) {
+    KVPOOL_VISIT(id);
+    KVPOOL_VISIT(reason);
+    for (const nb::object& pool : pools) KVPOOL_VISIT(pool);
+    return Member::traverse(visit, arg);
+  }
+  void clear() { reason.reset(); }
+};
+
+inline OwnerHandle* handle_of(const core::Owner& owner) {
+  return static_cast<OwnerHandle*>(owner.handle);
+}
+
+struct LeaseHandle {
+  LeaseHandle(nb::handle self, Ref<core::Lease> lease)
+      : owner(nb::borrow(handle_of(*lease->owner)->self)), self(self), record(std::move(lease)) {
+    record->handle = self.ptr();
+  }
+  LeaseHandle(const LeaseHandle&) = delete;
+  ~LeaseHandle() {
+    if (record->handle == self.ptr()) record->handle = nullptr;
+  }
+  LedgerHandle& ledger() const { return handle_of(*record->pool->ledger); }
+
+  nb::object owner;
+  nb::handle self;
+  Ref<core::Lease> record;
+
+  int traverse(visitproc visit, void* arg) {
+    KVPOOL_VISIT(owner);
+    return 0;
+  }
+  void clear() {}
+};
+template <core::Kind>
+struct LeaseOf : LeaseHandle {
+  using LeaseHandle::LeaseHandle;
+};
+
+struct PinHandle : Member {
+  using Member::Member;
+  ~PinHandle();
+
+  Ref<core::Pin> record;
+};
+
+// What an OrphanError can reclaim.
+struct OrphansHandle : Member {
+  using Member::Member;
+
+  core::Orphans orphans;
+};
+
+// The token types, for telling them apart quickly. They are final, and only kvpool makes them.
+struct TokenTypes {
+  PyTypeObject *owner, *pin, *lease[4];
+};
+inline TokenTypes token_types;
+
+// A lease's object: the one that it has, or else a new one.
+nb::object wrap(Ref<core::Lease> lease);
+nb::object wrap(std::span<const Ref<core::Lease>> leases);
+
+}  // namespace kvpool::bindings

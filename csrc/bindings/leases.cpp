@@ -1,0 +1,188 @@
+#include "bindings/classes.h"
+#include "bindings/convert.h"
+#include "bindings/errors.h"
+#include "core/sequence.h"
+
+namespace kvpool::bindings {
+
+nb::object wrap(Ref<core::Lease> lease) {
+  // An object with no references is being destroyed, and one of its weak references has called us.
+  auto* existing = static_cast<PyObject*>(lease->handle);
+  if (existing && Py_REFCNT(existing) > 0) return nb::borrow(existing);
+  return make<LeaseHandle>(token_types.lease[int(lease->kind)], [&](auto* at, nb::handle self) {
+    new (at) LeaseHandle(self, std::move(lease));
+  });
+}
+
+nb::object wrap(std::span<const Ref<core::Lease>> leases) {
+  std::vector<nb::object> objects;
+  objects.reserve(leases.size());
+  for (const Ref<core::Lease>& lease : leases) objects.push_back(wrap(lease));
+  nb::object tuple = nb::steal(PyTuple_New(objects.size()));
+  if (!tuple) throw nb::python_error();
+  for (size_t i = 0; i < objects.size(); ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i, objects[i].release().ptr());
+  }
+  return tuple;
+}
+
+namespace {
+
+using KVLease = LeaseOf<core::Kind::kv>;
+using StateLease = LeaseOf<core::Kind::state>;
+using SlotLease = LeaseOf<core::Kind::slot>;
+using Backup = LeaseOf<core::Kind::backup>;
+
+const core::Lease& read(const LeaseHandle& self) {
+  core::require_live(*self.record, "read", kHere);
+  return *self.record;
+}
+
+nb::object pool_of(const LeaseHandle& self) {
+  return nb::borrow(static_cast<PyObject*>(self.record->pool->handle));
+}
+
+nb::list to_list(core::Units view) {
+  std::vector<core::Unit> units(view.begin(), view.end());  // the collector may change the lease
+  nb::list list;
+  for (core::Unit unit : units) list.append(unit);
+  return list;
+}
+
+template <class Self>
+void release(Self& self) {
+  LedgerHandle& ledger = self.ledger();
+  surviving([&] { ledger.books.release(*self.record, caller(ledger)); });
+}
+
+nb::object move_to(LeaseHandle& self, nb::handle owner_object) {
+  core::Site site = caller(self.ledger());
+  OwnerHandle& owner = to_owner(owner_object);
+  owner.keep_pool(*self.record->pool);
+  if (self.record->saved) {
+    for (const core::Saved::Part& part : self.record->saved->parts) owner.keep_pool(*part.pool);
+  }
+  return wrap(&self.ledger().books.move(*self.record, *owner.record, site));
+}
+
+nb::str show(LeaseHandle& self) {
+  return nb::str("<{}: {}{}>")
+      .format(self.self.type().attr("__name__"), from_text(core::describe(*self.record)),
+              self.record->live() ? "" : ", released");
+}
+
+nb::object extend(KVLease& self, nb::handle n) {
+  LedgerHandle& ledger = self.ledger();
+  core::Site site = caller(ledger);
+  int64_t tokens = to_int(n, "n");
+  report_drops(ledger);
+  core::Lease* seq = self.record.get();
+  return ledger.books.extend({&seq, 1}, {tokens}, site) ? nb::none() : exhausted(ledger);
+}
+
+void commit(LeaseHandle& self, nb::handle n) {
+  core::Site site = caller(self.ledger());
+  core::Lease* lease = self.record.get();
+  bool all = n.is_none() && lease->kind == core::Kind::kv;
+  int64_t tokens = all ? lease->tokens - lease->committed : to_int(n, "n");
+  self.ledger().books.commit({&lease, 1}, {tokens}, site);
+}
+
+void truncate(KVLease& self, nb::handle tokens) {
+  core::Site site = caller(self.ledger());
+  self.ledger().books.truncate(*self.record, to_int(tokens, "tokens"), site);
+}
+
+void rollback(KVLease& self) {
+  core::Site site = caller(self.ledger());
+  self.ledger().books.truncate(*self.record, self.record->committed, site);
+}
+
+std::pair<int64_t, std::optional<int64_t>> to_range(nb::handle start, nb::handle stop) {
+  return {to_int(start, "start"), stop.is_none() ? std::optional<int64_t>() : to_int(stop, "stop")};
+}
+
+nb::list committed_pages(KVLease& self, nb::handle start, nb::handle stop) {
+  auto [from, to] = to_range(start, stop);
+  return to_list(core::committed_pages(*self.record, from, to, kHere));
+}
+
+nb::object locations(KVLease& self, nb::handle start, nb::handle stop) {
+  auto [from, to] = to_range(start, stop);
+  std::vector<int64_t> values = core::locations(*self.record, from, to, kHere);
+  nb::object pool = pool_of(self);
+  nb::object tensor = pool.attr("_new_locations")(values.size());
+  if (auto& memory = nb::inst_ptr<UnitPoolHandle>(pool)->memory) {
+    void* address = to_pointer<void>(nb::cast<uintptr_t>(tensor.attr("data_ptr")()));
+    backends::Work(memory->queue()).upload<int64_t>(address, values);
+  }
+  return tensor;
+}
+
+nb::object restore(Backup& self) {
+  LedgerHandle& ledger = self.ledger();
+  core::Site site = caller(ledger);
+  report_drops(ledger);
+  std::vector<Ref<core::Lease>> leases;
+  return ledger.books.restore(*self.record, leases, site) ? wrap(leases) : exhausted(ledger);
+}
+
+template <core::Kind kind>
+auto bind_lease(nb::module_& module, const char* name, const char* doc) {
+  using Self = LeaseOf<kind>;
+  static_assert(sizeof(Self) == sizeof(LeaseHandle));
+  nb::class_<Self, LeaseHandle> cls(module, name, doc, collected<LeaseHandle, false>(),
+                                    nb::is_final(), nb::pooled());
+  token_types.lease[int(kind)] = reinterpret_cast<PyTypeObject*>(cls.ptr());
+  // On each class, not the base, so that nanobind's check of `self` is one comparison.
+  cls.def("release", release<Self>, "Spends the token. A second time: DoubleReleaseError.");
+  return exported(cls);
+}
+
+}  // namespace
+
+void bind_leases(nb::module_& module) {
+  uncopied(nb::class_<LeaseHandle>(module, "Lease", "A token for units of one pool, spent once.",
+                                   collected<LeaseHandle, false>(), nb::is_weak_referenceable()))
+      .def_ro("owner", &LeaseHandle::owner)
+      .def_prop_ro("pool", pool_of)
+      .def_prop_ro(
+          "released", [](LeaseHandle& self) { return !self.record->live(); },
+          "Whether the token is spent, in any way.")
+      .def("release", release<LeaseHandle>)
+      .def("move_to", move_to, "owner"_a, "Spends the token and returns a new one for `owner`.")
+      .def("__repr__", show);
+
+  bind_lease<core::Kind::kv>(module, "KVLease", "A sequence's pages.")
+      .def_prop_ro(
+          "tokens", [](KVLease& self) { return read(self).tokens; }, "Tokens with room.")
+      .def_prop_ro(
+          "committed", [](KVLease& self) { return read(self).committed; },
+          "How many of the first tokens are valid.")
+      .def_prop_ro(
+          "pages", [](KVLease& self) { return to_list(read(self).units); },
+          "A copy of its page numbers.")
+      .def("extend", extend, "n"_a, "Makes room for `n` more tokens.")
+      .def("commit", commit, "n"_a = nb::none(), "Marks `n` more tokens, or all, as valid.")
+      .def("truncate", truncate, "tokens"_a, "Cuts it to `tokens`, not below `committed`.")
+      .def("rollback", rollback, "Cuts it to `committed`.")
+      .def("committed_pages", committed_pages, "start"_a = 0, "stop"_a = nb::none(),
+           "The pages of a range of committed tokens, for a transfer.")
+      .def("locations", locations, "start"_a = 0, "stop"_a = nb::none(),
+           "An int64 tensor of `page * page_size + offset`, for each token of a range.");
+
+  bind_lease<core::Kind::state>(module, "StateLease", "A slot of recurrent state.")
+      .def_prop_ro("slot", [](StateLease& self) { return read(self).units[0]; })
+      .def_prop_ro(
+          "committed", [](StateLease& self) { return read(self).committed; },
+          "The tokens that it has consumed.")
+      .def("commit", commit, "n"_a, "Records that it has consumed `n` more tokens.");
+
+  bind_lease<core::Kind::slot>(module, "SlotLease", "One numbered thing.")
+      .def_prop_ro("slot", [](SlotLease& self) { return read(self).units[0]; });
+
+  bind_lease<core::Kind::backup>(module, "Backup", "An owner's KV and state, on the host.")
+      .def("restore", restore, "Spends the backup and returns new leases, in the order saved.");
+}
+
+}  // namespace kvpool::bindings

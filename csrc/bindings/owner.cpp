@@ -1,0 +1,68 @@
+#include "bindings/classes.h"
+#include "bindings/convert.h"
+#include "bindings/errors.h"
+
+namespace kvpool::bindings {
+
+OwnerHandle::~OwnerHandle() {
+  record->handle = nullptr;
+  if (record->lease_count == 0) {
+    ledger.books.drop(*record, core::Site::unknown);
+  } else {
+    log_drop(ledger, [this](core::Site site) { return ledger.books.drop(*record, site); });
+  }
+}
+
+namespace {
+
+bool retire(OwnerHandle& self, nb::object reason) {
+  if (!self.ledger.books.retire(*self.record, caller(self.ledger))) return false;
+  self.reason = std::move(reason);
+  return true;
+}
+
+void close(OwnerHandle& self) {
+  surviving([&] { self.ledger.books.close(*self.record, caller(self.ledger)); });
+}
+
+nb::object leases(OwnerHandle& self) {
+  std::vector<Ref<core::Lease>> held;
+  for (core::Lease& lease : self.record->leases) held.push_back(&lease);
+  return wrap(held);
+}
+
+nb::str show(OwnerHandle& self) {
+  const core::Owner& owner = *self.record;
+  return from_text(core::text("<Owner ", owner.name.shown(), ": ",
+                              owner.ended() ? "ended" : core::counted(owner.lease_count, "lease"),
+                              ">"));
+}
+
+}  // namespace
+
+void bind_owner(nb::module_& module) {
+  auto cls =
+      uncopied(nb::class_<OwnerHandle>(
+                   module, "Owner", "One scope of ownership, usually a request.",
+                   collected<OwnerHandle, false>(), nb::is_final(), nb::is_weak_referenceable()))
+          .def_ro("id", &OwnerHandle::id)
+          .def_prop_ro("ended", [](OwnerHandle& self) { return self.record->ended(); })
+          .def_prop_ro(
+              "reason", [](OwnerHandle& self) { return self.reason ? self.reason : nb::none(); },
+              "What the first `retire` was given; None until then.")
+          .def_prop_ro("leases", leases, "What it holds, in order of acquisition.")
+          .def("retire", retire, "reason"_a = nb::none(),
+               "Releases all that it holds and ends it. Only the first call returns True.")
+          .def("close", close, "Ends an owner that holds nothing. OrphanError if it does.")
+          .def("__enter__", [](OwnerHandle& self) { return nb::borrow(self.self); })
+          .def(
+              "__exit__",
+              [](OwnerHandle& self, nb::handle, nb::object error, nb::handle) {
+                retire(self, error);
+              },
+              nb::arg().none(), nb::arg().none(), nb::arg().none())
+          .def("__repr__", show);
+  token_types.owner = reinterpret_cast<PyTypeObject*>(cls.ptr());
+}
+
+}  // namespace kvpool::bindings

@@ -1,0 +1,237 @@
+// The native half of each pool. The Python half makes the tensors and checks those that it is
+// given.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/classes.h"
+#include "bindings/convert.h"
+#include "bindings/errors.h"
+
+namespace kvpool::bindings {
+
+PoolHandle::~PoolHandle() {
+  if (pool) pool->handle = nullptr;
+}
+
+UnitPoolHandle::~UnitPoolHandle() {
+  if (pool) units().memory = nullptr;
+}
+
+StoreHandle::~StoreHandle() {
+  if (pool) store().memory = nullptr;
+  std::erase(ledger.stores, this);
+}
+
+void LedgerHandle::back(std::unique_ptr<backends::HostMemory>& memory, int64_t bytes) {
+  for (auto& [device, queue] : queues) {
+    if (!memory) memory = std::make_unique<backends::HostMemory>(bytes);
+    if (queue->driver()) memory->lock(queue->driver());
+  }
+}
+
+namespace {
+
+// Address, then unit, token and head strides, heads, and a head's bytes.
+using PlaneTuple = std::array<int64_t, 6>;
+// Address, then token and head strides.
+using RowsTuple = std::array<int64_t, 3>;
+
+// `memory` is None for books alone, or else `(device, planes, storages)`.
+template <class Handle>
+void init_units(nb::pointer_and_handle<Handle> self, LedgerHandle& ledger, core::PoolShape shape,
+                nb::handle memory) {
+  std::unique_ptr<backends::PoolMemory> made;
+  nb::object storages;
+  if (!memory.is_none()) {
+    std::vector<kernels::Plane> planes;
+    for (auto& p : nb::cast<std::vector<PlaneTuple>>(memory[1])) {
+      planes.push_back({to_pointer<std::byte>(p[0]), p[1], p[2], p[3], p[4], p[5], 0, 0});
+    }
+    storages = memory[2];
+    auto queue = ledger.queue(nb::cast<int>(memory[0]));
+    for (StoreHandle* store : ledger.stores) {
+      ledger.back(store->memory, store->store().capacity);
+      store->store().memory = store->memory.get();
+    }
+    made = std::make_unique<backends::PoolMemory>(queue, std::move(planes), shape.capacity + 1,
+                                                  shape.page_size);
+  }
+  shape.memory = made.get();
+  core::UnitPool& pool = ledger.books.add_pool(shape);
+  new (self.p) Handle(ledger);
+  self.p->adopt(pool, self.h);
+  self.p->storages = std::move(storages);
+  self.p->memory = std::move(made);
+}
+
+void init_store(nb::pointer_and_handle<StoreHandle> self, nb::handle ledger_object,
+                nb::handle capacity_bytes, nb::handle name) {
+  LedgerHandle& ledger = to_ledger(ledger_object);
+  std::string text = to_text(name, "name");
+  int64_t capacity = to_int(capacity_bytes, "capacity_bytes");
+  core::require_count("capacity_bytes", capacity);
+  std::unique_ptr<backends::HostMemory> memory;
+  ledger.back(memory, capacity);
+  ledger.stores.reserve(ledger.stores.size() + 1);
+  core::Store& store = ledger.books.add_store(std::move(text), capacity);
+  new (self.p) StoreHandle(ledger);
+  self.p->adopt(store, self.h);
+  self.p->memory = std::move(memory);
+  store.memory = self.p->memory.get();
+  ledger.stores.push_back(self.p);
+}
+
+nb::object alloc(UnitPoolHandle& self, nb::handle owner_object, int64_t tokens, bool zero) {
+  LedgerHandle& ledger = self.ledger;
+  core::Site site = caller(ledger);
+  OwnerHandle& owner = to_owner(owner_object);
+  report_drops(ledger);
+  owner.keep_pool(*self.pool);
+  core::Lease* lease = ledger.books.alloc(*owner.record, {&self.units(), tokens, zero}, site);
+  return lease ? wrap(lease) : exhausted(ledger);
+}
+
+nb::object save(StoreHandle& self, nb::handle owner_object) {
+  core::Site site = caller(self.ledger);
+  OwnerHandle& owner = to_owner(owner_object);
+  report_drops(self.ledger);
+  owner.keep_pool(*self.pool);
+  core::Lease* backup = self.ledger.books.save(self.store(), *owner.record, site);
+  return backup ? wrap(backup) : exhausted(self.ledger);
+}
+
+nb::object usage(PoolHandle& self) {
+  auto [capacity, held, draining, cached, free] = self.pool->usage();
+  return python("kvpool._records", "Usage")(capacity, held, draining, cached, free);
+}
+
+nb::str show(nb::pointer_and_handle<PoolHandle> self) {
+  core::Usage usage = self.p->pool->usage();
+  return nb::str("<{} {}>").format(
+      self.h.type().attr("__name__"),
+      from_text(core::text(core::quoted(self.p->pool->name), ": ", usage.cached + usage.free,
+                           " of ", core::counted(usage.capacity, self.p->pool->noun),
+                           " available")));
+}
+
+void require_from(const PoolHandle& pool, const core::Lease& lease) {
+  if (lease.pool == pool.pool) return;
+  core::bad_argument("expected a lease of this pool, ", core::quoted(pool.pool->name),
+                     ", got one of another pool, ", core::quoted(lease.pool->name));
+}
+
+void upload_slots(StatePoolHandle& self, nb::handle states, uintptr_t address, size_t count) {
+  Items items(states, "states", "a list of StateLeases");
+  std::vector<core::Unit> slots;
+  for (PyObject* item : *items) {
+    if (!is_lease(item, core::Kind::state)) wrong_type("each of states", "a StateLease", item);
+    require_from(self, lease_in(item));
+    core::require_live(lease_in(item), "read", kHere);
+    slots.push_back(lease_in(item).units[0]);
+  }
+  if (slots.size() != count) core::bad_argument("states changed while it was being read");
+  if (!self.memory) return;
+  backends::Work(self.memory->queue()).upload<core::Unit>(to_pointer<void>(address), slots);
+}
+
+void copy_layer(KVPoolHandle& self, bool scatter, int64_t first_plane, uintptr_t locations,
+                size_t tokens, const std::vector<RowsTuple>& tensors) {
+  if (!self.memory) return;
+  std::vector<kernels::Rows> rows;
+  for (auto& t : tensors) rows.push_back({to_pointer<std::byte>(t[0]), t[1], t[2]});
+  self.memory->copy_layer(scatter, first_plane, {to_pointer<int64_t>(locations), tokens}, rows);
+}
+
+void copy_packed(KVPoolHandle& self, bool scatter, uintptr_t locations, size_t tokens,
+                 uintptr_t buffer, uintptr_t origins) {
+  if (!self.memory) return;
+  self.memory->copy_packed(scatter, {to_pointer<int64_t>(locations), tokens},
+                           to_pointer<std::byte>(buffer), to_pointer<int64_t>(origins));
+}
+
+}  // namespace
+
+void bind_pools(nb::module_& module) {
+  uncopied(
+      nb::class_<PoolHandle>(module, "Pool", collected<PoolHandle>(), nb::is_weak_referenceable()))
+      .def_prop_ro("name", [](PoolHandle& self) { return from_text(self.pool->name); })
+      .def_prop_ro(
+          "available",
+          [](PoolHandle& self) {
+            core::Usage usage = self.pool->usage();
+            return usage.cached + usage.free;
+          },
+          "The units that an allocation can get now.")
+      .def_prop_ro("_ledger", [](PoolHandle& self) { return self.keep; })
+      .def_prop_ro("_unit", [](PoolHandle& self) { return self.pool->noun; })
+      .def("usage", usage, "How many units are held, draining, cached and free.")
+      .def("__repr__", show);
+
+  nb::class_<UnitPoolHandle, PoolHandle>(module, "UnitPool", collected<PoolHandle>());
+
+  nb::class_<KVPoolHandle, UnitPoolHandle>(module, "KVPool", collected<PoolHandle>())
+      .def(
+          "__init__",
+          [](nb::pointer_and_handle<KVPoolHandle> self, LedgerHandle& ledger, nb::handle name,
+             int64_t pages, int64_t page_size, int64_t window, int64_t page_bytes,
+             nb::handle memory) {
+            init_units(
+                self, ledger,
+                {to_text(name, "name"), core::Kind::kv, pages, page_size, window, page_bytes},
+                memory);
+          },
+          "ledger"_a, "name"_a, "pages"_a, "page_size"_a, "window"_a, "page_bytes"_a,
+          "memory"_a.none())
+      .def(
+          "alloc",
+          [](KVPoolHandle& self, nb::handle owner, nb::handle tokens) {
+            return alloc(self, owner, to_int(tokens, "tokens"), false);
+          },
+          "owner"_a, "tokens"_a, "A sequence with room for `tokens`.")
+      .def("_copy_layer", copy_layer)
+      .def("_copy_packed", copy_packed);
+
+  nb::class_<StatePoolHandle, UnitPoolHandle>(module, "StatePool", collected<PoolHandle>())
+      .def(
+          "__init__",
+          [](nb::pointer_and_handle<StatePoolHandle> self, LedgerHandle& ledger, nb::handle name,
+             int64_t slots, int64_t slot_bytes, nb::handle memory) {
+            init_units(self, ledger,
+                       {to_text(name, "name"), core::Kind::state, slots, 1, 0, slot_bytes}, memory);
+          },
+          "ledger"_a, "name"_a, "slots"_a, "slot_bytes"_a, "memory"_a.none())
+      .def(
+          "alloc",
+          [](StatePoolHandle& self, nb::handle owner, bool zero) {
+            return alloc(self, owner, 0, zero);
+          },
+          "owner"_a, nb::kw_only(), "zero"_a = true,
+          "A state. With `zero=False` it keeps old bytes, for a caller who overwrites them all.")
+      .def("_upload_slots", upload_slots);
+
+  exported(nb::class_<SlotPoolHandle, UnitPoolHandle>(
+               module, "SlotPool", "Numbered things with no memory here, such as request rows.",
+               collected<PoolHandle>()))
+      .def(
+          "__init__",
+          [](nb::pointer_and_handle<SlotPoolHandle> self, nb::handle ledger, nb::handle slots,
+             nb::handle name) {
+            init_units(self, to_ledger(ledger),
+                       {to_text(name, "name"), core::Kind::slot, to_int(slots, "slots")},
+                       nb::none());
+          },
+          "ledger"_a, nb::kw_only(), "slots"_a, "name"_a)
+      .def(
+          "alloc",
+          [](SlotPoolHandle& self, nb::handle owner) { return alloc(self, owner, 0, false); },
+          "owner"_a, "One slot.");
+
+  exported(nb::class_<StoreHandle, PoolHandle>(module, "BackupStore",
+                                               "Host memory for retracted requests.",
+                                               collected<PoolHandle>()))
+      .def("__init__", init_store, "ledger"_a, nb::kw_only(), "capacity_bytes"_a, "name"_a = "host")
+      .def("save", save, "owner"_a,
+           "Copies the owner's KV and state here, spends those leases and returns a Backup.");
+}
+
+}  // namespace kvpool::bindings

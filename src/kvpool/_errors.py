@@ -1,0 +1,145 @@
+"""The errors, and the ways of telling of a fault where nothing can be raised."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from kvpool._records import CallSite, Holder, plural, quoted
+
+if TYPE_CHECKING:
+    from kvpool._native import Orphans, Pool
+
+
+class KVPoolError(Exception):
+    """The base of kvpool's own errors."""
+
+    __module__ = "kvpool"
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ == __name__:
+            cls.__module__ = "kvpool"
+
+
+class PoolExhaustedError(KVPoolError):
+    """A pool is short. This is ordinary: nothing changed, and the call may be made again."""
+
+    # A scheduler may meet this every step, so it is only its `args` until somebody looks.
+
+    @property
+    def pool(self) -> "Pool":
+        pool: Pool = self.args[0]
+        return pool
+
+    @property
+    def wanted(self) -> int:
+        """The units that the call needed from that pool."""
+        return int(self.args[1])
+
+    @property
+    def available(self) -> int:
+        return int(self.args[2])
+
+    @property
+    def draining(self) -> int:
+        """Units that come back by themselves, when their pins are released."""
+        return int(self.args[3])
+
+    @property
+    def never_fits(self) -> bool:
+        """Whether waiting cannot help: with what its sequences keep, the call exceeds the pool."""
+        return bool(self.args[4])
+
+    def __str__(self) -> str:
+        if isinstance(self.args[0], str):
+            return self.args[0]
+        text = (
+            f"{plural(self.wanted, self.pool._unit)} of {quoted(self.pool.name)} wanted, "
+            f"{self.available} available and {self.draining} draining"
+        )
+        if self.never_fits:
+            text += f"; this can never fit in its {self.pool.usage().capacity}"
+        return text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pool cannot leave its process, so the message goes in its place.
+        return type(self), (str(self), *self.args[1:])
+
+
+class OwnershipError(KVPoolError):
+    """A bug in the caller. `owner` is the owner's id, and `sites` the lines that the story names."""
+
+    def __init__(
+        self, message: str, owner: str | int | None = None, sites: tuple[CallSite, ...] = ()
+    ) -> None:
+        super().__init__(message)
+        self.owner = owner
+        self.sites = sites
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.owner, self.sites)
+
+
+class DoubleReleaseError(OwnershipError):
+    """A token that was already spent was released."""
+
+
+class UseAfterReleaseError(OwnershipError):
+    """A spent token was used, or an ended owner acquired or was pinned."""
+
+
+class OrphanError(OwnershipError):
+    """Memory that nobody is going to release. It stays out of use until it is reclaimed."""
+
+    _orphans: "Orphans | None" = None
+
+    def reclaim(self, *, pins: bool = False) -> None:
+        """Retires the orphaned owners. With `pins`, also ends dropped pins: their work must have
+        stopped."""
+        if self._orphans is None:
+            raise ValueError("only an error from this process's own ledger can reclaim its orphans")
+        self._orphans.reclaim(pins, "reclaimed as an orphan")
+
+
+class ZombieError(OwnershipError):
+    """An owner that has ended, with no work in flight, is still listed as live."""
+
+
+class UncommittedError(OwnershipError):
+    """Tokens that are not committed were to be shared, cached or sent."""
+
+
+class InFlightError(OwnershipError):
+    """Memory that work in flight may be changing was to be read."""
+
+
+class RankDivergenceError(OwnershipError):
+    """Ranks whose books should be equal have different digests."""
+
+
+class CorruptionError(OwnershipError):
+    """Memory changed that should not have."""
+
+
+class StalledPinWarning(RuntimeWarning):
+    """A pin is older than its timeout. Nothing is reclaimed: its work may still be running."""
+
+    __module__ = "kvpool"
+
+
+def describe_reason(reason: object) -> str:
+    if isinstance(reason, str):
+        return reason
+    try:
+        return repr(reason)
+    except Exception:
+        return f"<{type(reason).__name__}>"
+
+
+def log_orphan(error: OrphanError) -> None:
+    import logging  # most programs never get here, and it is slow to import
+
+    # As text: a handler that kept the error would keep the ledger alive.
+    logging.getLogger("kvpool").error("%s", f"OrphanError: {error}")
+
+
+def warn_stalled(pin: Holder, timeout: float) -> None:
+    warnings.warn(f"{pin}; its timeout is {timeout:g} s", StalledPinWarning, stacklevel=2)

@@ -1,0 +1,155 @@
+"""A KV pool's tensors: made here or taken from an engine, and described to the kernels."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+
+from kvpool import _devices
+from kvpool._specs import KVSpec
+
+Layout = Literal["NHD", "HND"]
+Layer = tuple[torch.Tensor, ...]  # (keys, values), or (latent,)
+Plane = tuple[int, int, int, int, int, int]
+
+
+def check_layout(layout: object) -> None:
+    if layout not in ("NHD", "HND"):
+        raise ValueError(f'layout must be "NHD" or "HND", got {layout!r}')
+
+
+def page_shape(spec: KVSpec, page_size: int, dim: int, layout: Layout) -> tuple[int, ...]:
+    if spec.is_mla:
+        return page_size, dim
+    return (page_size, spec.heads, dim) if layout == "NHD" else (spec.heads, page_size, dim)
+
+
+def allocate(
+    spec: KVSpec, pages: int, page_size: int, layout: Layout, device: torch.device
+) -> list[Layer]:
+    shapes = [(pages + 1, *page_shape(spec, page_size, dim, layout)) for dim in spec._dims]
+    # One block for all layers, so that a pool too large for the machine fails at once.
+    blocks = [_devices.zeros((spec.layers, *shape), spec.dtype, device) for shape in shapes]
+    with torch.inference_mode(False):
+        return [tuple(block[layer] for block in blocks) for layer in range(spec.layers)]
+
+
+def adopt(
+    spec: KVSpec, tensors: Sequence[object], page_size: int, layout: Layout | None
+) -> tuple[list[Layer], Layout]:
+    """An engine's tensors as one `Layer` each, and their layout, or the reason they will not do."""
+    if not isinstance(tensors, Sequence | torch.Tensor):
+        raise TypeError(f"tensors must be a list, one entry a layer, got {type(tensors).__name__}")
+    if len(tensors) != spec.layers:
+        raise ValueError(
+            f"tensors must have an entry for each of {spec.layers} layers, got {len(tensors)}"
+        )
+    layers = [_split(spec, entry, page_size) for entry in tensors]
+    first = layers[0][0]
+    if layout is None:
+        is_hnd = first.shape[1:-1] == (spec.heads, page_size) and spec.heads != page_size
+        layout = "HND" if is_hnd else "NHD"
+    for index, layer in enumerate(layers):
+        for tensor, dim in zip(layer, spec._dims, strict=True):
+            shape = (len(first), *page_shape(spec, page_size, dim, layout))
+            _check(f"a tensor of layer {index}", tensor, shape, spec.dtype, first.device)
+    if len(first) < 2:
+        raise ValueError(f"tensors must have page 0, for padding, and one more, got {len(first)}")
+    if first.device.type != "meta":
+        _check_apart([tensor for layer in layers for tensor in layer])
+    return layers, layout
+
+
+def _split(spec: KVSpec, entry: object, page_size: int) -> Layer:
+    if isinstance(entry, torch.Tensor):
+        if spec.is_mla:
+            entry = (entry,)
+        elif entry.dim() >= 4 and 2 in entry.shape[:2]:
+            entry = entry.unbind(entry.shape.index(2))
+    if (
+        not isinstance(entry, Sequence)
+        or len(entry) != len(spec._dims)
+        or not all(isinstance(tensor, torch.Tensor) and tensor.dim() > 1 for tensor in entry)
+    ):
+        expected = "a latent tensor" if spec.is_mla else "(keys, values), or both in one tensor"
+        if isinstance(entry, torch.Tensor):
+            raise ValueError(f"each layer must be {expected}, got a tensor of {list(entry.shape)}")
+        raise TypeError(f"each layer must be {expected}, got {type(entry).__name__}")
+    return tuple(_paged(spec, tensor.detach(), page_size) for tensor in entry)
+
+
+def _paged(spec: KVSpec, tensor: torch.Tensor, page_size: int) -> torch.Tensor:
+    """Also takes tensors indexed by location, and a latent with a dimension for its one head."""
+    if spec.is_mla and tensor.shape[-2] == 1 and tensor.dim() == (3 if page_size > 1 else 4):
+        tensor = tensor.squeeze(-2)
+    if spec.is_mla and tensor.dim() == 4:
+        tensor = tensor.squeeze(-2)
+    if tensor.dim() == (2 if spec.is_mla else 3) and len(tensor) % page_size == 0:
+        return tensor.unflatten(0, (-1, page_size))
+    return tensor
+
+
+def _check(
+    name: str,
+    tensor: torch.Tensor,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have the shape {list(shape)}, got {list(tensor.shape)}")
+    if tensor.dtype != dtype:
+        raise ValueError(f"{name} must have the spec's dtype, {dtype}, got {tensor.dtype}")
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device}, like the first, got {tensor.device}")
+    if tensor.layout != torch.strided:
+        raise ValueError(f"{name} must be dense, got {tensor.layout}")
+    page = tensor[0] if len(tensor) else tensor
+    is_block = page.is_contiguous() or (page.dim() == 3 and page.transpose(0, 1).is_contiguous())
+    if not is_block or (len(tensor) > 1 and tensor.stride(0) < page.numel()):
+        raise ValueError(
+            f"{name} must keep each page in one block, with its last dimension contiguous, "
+            f"got the strides {list(tensor.stride())} for the shape {list(shape)}"
+        )
+
+
+def _check_apart(tensors: list[torch.Tensor]) -> None:
+    """Two layers on the same bytes would be two requests on one page, in another form."""
+
+    def span(tensor: torch.Tensor) -> tuple[int, int, int]:
+        return tensor.data_ptr(), tensor.stride(0) * tensor.itemsize, tensor[0].nbytes
+
+    spans = sorted(map(span, tensors))
+    last_page = len(tensors[0]) - 1
+    for i, (start, stride, size) in enumerate(spans):
+        for other, other_stride, other_size in spans[i + 1 :]:
+            if other >= start + last_page * stride + size:
+                break
+            offset = (other - start) % stride
+            if other_stride != stride or offset < size or offset + other_size > stride:
+                raise ValueError("the tensors must not overlap in memory, got two that do")
+
+
+def planes(layers: list[Layer], layout: Layout) -> list[Plane]:
+    described = []
+    for tensor in (tensor for layer in layers for tensor in layer):
+        if tensor.dim() == 3:
+            tensor = tensor.unsqueeze(2)
+        elif layout == "HND":
+            tensor = tensor.transpose(1, 2)
+        page, token, head, _ = (stride * tensor.itemsize for stride in tensor.stride())
+        heads, dim = tensor.shape[2:]
+        described.append((tensor.data_ptr(), page, token, head, heads, dim * tensor.itemsize))
+    return described
+
+
+def warn_if_past_int32(layers: list[Layer]) -> None:
+    elements = max(len(tensor) * tensor.stride(0) for tensor in layers[0])
+    if elements > 1 << 31 and layers[0][0].device.type != "meta":
+        warnings.warn(
+            f"a layer of this pool spans {elements} elements, past 2**31. kvpool's offsets are "
+            "64-bit, but some attention kernels' are not, and they would misread the high pages",
+            RuntimeWarning,
+            stacklevel=4,
+        )

@@ -1,0 +1,90 @@
+"""The plain values that the ledger and its pools report."""
+
+import os
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+
+class Usage(NamedTuple):
+    """A pool's units. Each counts under the first of the last four fields that fits."""
+
+    capacity: int
+    held: int
+    draining: int
+    cached: int
+    free: int
+
+
+class CallSite(NamedTuple):
+    """A line of the caller's code. In an error, `role` says what happened there."""
+
+    file: str
+    line: int
+    function: str
+    role: str = ""
+    callers: tuple["CallSite", ...] = ()  # in strict mode, innermost first
+
+    def __str__(self) -> str:
+        if not self.file:
+            return "an unknown place"
+        return f"{os.path.basename(self.file)}:{self.line} in {self.function}"
+
+    def _with_callers(self) -> str:
+        shown = [f"called from {caller}" for caller in self.callers[:_MOST_CALLERS]]
+        if hidden := len(self.callers) - len(shown):
+            shown.append(f"and {hidden} more, in the error's sites")
+        return "\n".join([str(self), *shown])
+
+
+_MOST_CALLERS = 8
+
+
+def call_site(frames: Sequence[tuple[str, int, str]], role: str) -> CallSite:
+    innermost, *callers = frames or [("", 0, "")]
+    return CallSite(*innermost, role, tuple(CallSite(*frame) for frame in callers))
+
+
+class Holding(NamedTuple):
+    """An owner's lease, or what a pin covers in one pool. `unit` is page, slot or byte."""
+
+    pool: str
+    amount: int
+    unit: str
+    site: CallSite
+
+    def __str__(self) -> str:
+        return f"{plural(self.amount, self.unit)} of {quoted(self.pool)}"
+
+
+class Holder(NamedTuple):
+    """An owner that holds something, or a pin, whose `id` is its label. `age` is in seconds."""
+
+    kind: Literal["owner", "pin"]
+    id: str | int
+    owners: tuple[str | int, ...]  # those that a pin is on
+    age: float
+    site: CallSite
+    orphaned: bool
+    holdings: tuple[Holding, ...]
+
+    def __str__(self) -> str:
+        who = f"{'orphaned ' if self.orphaned else ''}{self.kind} {quoted(self.id)}"
+        if self.owners:
+            others = len(self.owners) - 1
+            who += f" on {quoted(self.owners[0])}{f' and {others} more' if others else ''}"
+        what = ", ".join(map(str, self.holdings)) or "nothing"
+        return f"{who} has held {what} for {self.age:.1f} s, since {self.site}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def quoted(name: str | int) -> str:
+    """An id or a label, which is a user's text, made safe for a terminal."""
+    return str(name) if isinstance(name, int) else f'"{printable(name)}"'
+
+
+def printable(text: str) -> str:
+    escaped = (c if c.isprintable() else c.encode("unicode_escape").decode() for c in text[:200])
+    return "".join(escaped) + ("..." if len(text) > 200 else "")

@@ -1,0 +1,71 @@
+"""The recurrent state pool's tensors. Its books, and `alloc`, are native."""
+
+from collections.abc import Iterable
+
+import torch
+
+from kvpool import _devices, _native
+from kvpool._arguments import instance, whole_number
+from kvpool._native import Ledger, StateLease
+from kvpool._specs import StateSpec
+
+
+class StatePool(_native.StatePool):
+    """One slot of Mamba or linear-attention state a request. Slot 0 is padding, on top of `slots`."""
+
+    __module__ = "kvpool"
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        spec: StateSpec,
+        *,
+        slots: int,
+        device: str | torch.device = "cpu",
+        name: str = "state",
+    ) -> None:
+        if "_tensors" in vars(self):
+            raise TypeError("a pool cannot be initialised twice")
+        instance("ledger", ledger, Ledger)
+        instance("spec", spec, StateSpec)
+        instance("name", name, str)
+        slots = whole_number("slots", slots, most=_native.MAX_UNITS)
+        device = _devices.resolve(device)
+        tensors = {
+            key: _devices.zeros((spec.layers, slots + 1, *shape), dtype, device)
+            for key, (shape, dtype) in spec.tensors.items()
+        }
+        memory = None
+        if device.type != "meta":
+            planes = [_plane(layer) for tensor in tensors.values() for layer in tensor]
+            storages = [tensor.untyped_storage() for tensor in tensors.values()]
+            memory = _devices.number(device), planes, storages
+        super().__init__(ledger, name, slots, spec.bytes_per_slot, memory)
+        self._spec, self._device, self._tensors = spec, device, tensors
+
+    @property
+    def spec(self) -> StateSpec:
+        return self._spec
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """The real tensor, `[layers, slots + 1, *shape]`."""
+        if name not in self._tensors:
+            raise ValueError(f"name must be one of {list(self._tensors)}, got {name!r}")
+        return self._tensors[name]
+
+    def indices(self, states: Iterable[StateLease]) -> torch.Tensor:
+        """The states' slots, as an int32 tensor on the pool's device."""
+        states = tuple(states)
+        slots = torch.empty(len(states), dtype=torch.int32, device=self._device)
+        self._upload_slots(states, slots.data_ptr(), len(states))
+        return slots
+
+
+def _plane(layer: torch.Tensor) -> tuple[int, int, int, int, int, int]:
+    """To the kernels a slot is a page of one token with one head."""
+    size = layer[0].nbytes
+    return layer.data_ptr(), size, size, size, 1, size

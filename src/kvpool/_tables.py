@@ -1,0 +1,140 @@
+"""The page tables that attention kernels read. Planning and filling them is native."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+import torch
+
+from kvpool import _devices, _native
+from kvpool._arguments import instance, whole_number
+from kvpool._kv_pool import KVPool
+from kvpool._native import KVLease
+
+_INT32_MAX = (1 << 31) - 1
+_MOST_VIEWS = 4096
+_CPU = torch.device("cpu")
+
+
+class Step:
+    """One step, as views into its tables' buffers. The next `fill` overwrites what they show."""
+
+    __module__ = "kvpool"
+
+    locations: torch.Tensor
+    lengths: torch.Tensor
+    query_offsets: torch.Tensor
+    max_length: int
+    max_new: int
+    # With format="block_table":
+    block_table: torch.Tensor
+    # With format="csr":
+    indptr: torch.Tensor
+    indices: torch.Tensor
+    last_page_len: torch.Tensor
+    indptr_host: torch.Tensor
+    last_page_len_host: torch.Tensor
+
+    def __repr__(self) -> str:
+        return f"<Step of {len(self.lengths)} rows and {len(self.locations)} new tokens>"
+
+
+class PageTables:
+    """Buffers at fixed addresses, as CUDA graphs need, that describe one step at a time."""
+
+    __module__ = "kvpool"
+
+    def __init__(
+        self,
+        kv: KVPool,
+        *,
+        max_seqs: int,
+        max_len: int,
+        max_new_tokens: int,
+        format: Literal["block_table", "csr"] = "block_table",
+    ) -> None:
+        self._device = device = instance("kv", kv, KVPool).device
+        rows = whole_number("max_seqs", max_seqs, most=1 << 20)
+        max_len = whole_number("max_len", max_len, most=1 << 30)
+        tokens = whole_number("max_new_tokens", max_new_tokens, most=1 << 30)
+        if format not in ("block_table", "csr"):
+            raise ValueError(f'format must be "block_table" or "csr", got {format!r}')
+        self._csr = format == "csr"
+        width = -(-max_len // kv.page_size)
+        if rows * width > _INT32_MAX:
+            raise ValueError(
+                f"max_seqs times the pages of max_len must be under 2**31, got {rows} times {width}"
+            )
+
+        def ints(*shape: int, on: torch.device = device) -> torch.Tensor:
+            return _devices.zeros(shape, torch.int32, on)
+
+        buffers = {
+            "homes": ints(rows, width),
+            "locations": _devices.zeros([tokens], torch.int64, device),
+            "lengths": ints(rows),
+            "query_offsets": ints(rows + 1),
+        }
+        if self._csr:
+            buffers |= {
+                "indptr": ints(rows + 1),
+                "indices": ints(rows * width),
+                "last_page_len": ints(rows),
+                "indptr_host": ints(rows + 1, on=_CPU),
+                "last_page_len_host": ints(rows, on=_CPU),
+            }
+        else:
+            buffers["block_table"] = ints(rows, width)
+        addresses = [buffers[name].data_ptr() if name in buffers else 0 for name in _NATIVE_ORDER]
+        storages = [buffer.untyped_storage() for buffer in buffers.values()]
+        self._tables = _native.Tables(kv, rows, max_len, tokens, self._csr, addresses, storages)
+        self._buffers = buffers
+        self._views: dict[tuple[int, int], dict[str, torch.Tensor]] = {}
+
+    def fill(
+        self,
+        seqs: Iterable[KVLease],
+        new: int | Sequence[int],
+        *,
+        starts: Sequence[int] | torch.Tensor | None = None,
+        pad_to: int | None = None,
+    ) -> Step:
+        """Describes a step that writes `new` tokens of each sequence, from `starts`.
+
+        By default those are each sequence's last tokens. `starts` may be a tensor on the pool's
+        device, when the host does not know them yet. Rows added by `pad_to` are one token on page
+        0. Call it on the stream that will read the tables.
+        """
+        if starts is not None and isinstance(starts, torch.Tensor):
+            if self._csr:
+                raise ValueError('format="csr" needs lengths on the host: give starts as a list')
+            starts = _devices.indices("starts", starts, self._device)
+            sizes = self._tables.fill(seqs, new, pad_to, None, starts.data_ptr(), len(starts))
+        else:
+            sizes = self._tables.fill(seqs, new, pad_to, starts, 0, -1)
+        rows, tokens, indices, max_length, max_new = sizes
+        step = Step()
+        step.__dict__ = (self._views.get((rows, tokens)) or self._cut(rows, tokens)).copy()
+        step.max_length = max_length
+        step.max_new = max_new
+        if self._csr:
+            step.indices = self._buffers["indices"][:indices]
+        return step
+
+    def _cut(self, rows: int, tokens: int) -> dict[str, torch.Tensor]:
+        """Slicing costs more than a whole decode step's books, so the views are kept."""
+        if len(self._views) >= _MOST_VIEWS:
+            self._views.clear()
+        lengths = {"locations": tokens} | dict.fromkeys(_ONE_MORE_THAN_ROWS, rows + 1)
+        views = self._views[rows, tokens] = {
+            name: buffer[: lengths.get(name, rows)]
+            for name, buffer in self._buffers.items()
+            if name not in ("homes", "indices")
+        }
+        return views
+
+
+_ONE_MORE_THAN_ROWS = ("query_offsets", "indptr", "indptr_host")
+_NATIVE_ORDER = (
+    *("homes", "locations", "lengths", "query_offsets", "block_table"),
+    *("indptr", "indices", "last_page_len", "indptr_host", "last_page_len_host"),
+)

@@ -54,5 +54,5 @@ void release(Pages& taken) {
 NB_MODULE(kvpool_floor, module) {
   nb::set_leak_warnings(false);
   pages_type = nb::class_<Pages>(module, "Pages", nb::pooled()).def("release", release);
-  nb::class_<FreeList>(module, "FreeList").def(nb::init<int64_t, int64_t>()).def("alloc", alloc);
+  nb::class_<FreeList>(module, "FreeList").def(nb::init<int64_t, int64_t>()).def("alloc", alloc, nb::arg("tokens"));
 }

@@ -3,7 +3,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX cuda_module)
-nanobind_add_module(_native NOMINSIZE NB_DOMAIN kvpool NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(_native NOSTRIP NOMINSIZE NB_DOMAIN kvpool NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_native PRIVATE kvpool_backends)
 target_compile_definitions(
   _native PRIVATE KVPOOL_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")

@@ -5,9 +5,9 @@
 
 namespace kvpool::bindings {
 
-[[noreturn, gnu::cold]] void wrong_type(const char* name, const char* expected, nb::handle got);
+[[noreturn, gnu::cold, gnu::noinline]] void wrong_type(const char* name, const char* expected, nb::handle got);
 
-int64_t to_int_slowly(nb::handle value, const char* name);
+[[gnu::noinline]] int64_t to_int_slowly(nb::handle value, const char* name);
 inline int64_t to_int(nb::handle value, const char* name) {
   if (PyLong_CheckExact(value.ptr())) [[likely]] {
     int overflow;

@@ -8,16 +8,16 @@
 namespace kvpool::bindings {
 
 // Hands a violation to `on_violation` if the call can go on without it, and else raises it.
-[[gnu::cold]] void deliver(const core::Violation& violation);
+[[gnu::cold, gnu::noinline]] void deliver(const core::Violation& violation);
 
 // For a destructor, which cannot raise: runs `drop(site)`, and logs the orphan that it returns.
-[[gnu::cold]] void log_drop(
+[[gnu::cold, gnu::noinline]] void log_drop(
     LedgerHandle& ledger,
     const std::function<std::optional<core::Violation>(core::Site)>& drop) noexcept;
 
 // Sets PoolExhaustedError and returns the null that makes nanobind raise it. A C++ throw would
 // cost several microseconds, and a full pool is ordinary.
-nb::object exhausted(const LedgerHandle& ledger);
+[[gnu::noinline]] nb::object exhausted(const LedgerHandle& ledger);
 
 // What each acquiring call does first.
 inline void report_drops(LedgerHandle& ledger) {

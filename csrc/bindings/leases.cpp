@@ -50,7 +50,7 @@ nb::list to_list(core::Units view) {
 }
 
 template <class Self>
-void release(Self& self) {
+[[gnu::flatten]] void release(Self& self) {
   LedgerHandle& ledger = self.ledger();
   surviving([&] { ledger.books.release(*self.record, caller(ledger)); });
 }

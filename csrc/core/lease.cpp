@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kMostSpares = 64;
 
-[[noreturn, gnu::cold]] void acquired_after_end(Owner& owner, const Pool& pool, int64_t amount,
+[[noreturn, gnu::cold, gnu::noinline]] void acquired_after_end(Owner& owner, const Pool& pool, int64_t amount,
                                                 Site site) {
   used_after_end(owner, text("acquire ", pool.describe(amount)), site);
 }

@@ -64,7 +64,7 @@ class Ledger {
   std::optional<Violation> drop(Pin& pin, Site site);
   // The front end asks before each acquiring call; a drop is reported this way once.
   bool has_unreported() const { return unreported_; }
-  std::optional<Violation> take_unreported();
+  [[gnu::noinline]] std::optional<Violation> take_unreported();
   Findings check(std::optional<std::span<Owner* const>> live, int64_t grace, Site site);
   // Returns the owners that it retired.
   std::vector<Ref<Owner>> reclaim(const Orphans& orphans, bool pins, Site site);
@@ -104,7 +104,7 @@ class Ledger {
   P& add(std::unique_ptr<P> pool);
   void end(Owner& owner, Ending ending, Site site);
   void require_open(Owner& owner, const Pool& pool, int64_t amount, Site site) const;
-  [[noreturn, gnu::cold]] static void named_twice(const Lease& lease);
+  [[noreturn, gnu::cold, gnu::noinline]] static void named_twice(const Lease& lease);
 
   Lease& blank(Owner& owner, Pool& pool, int64_t room);
   Lease& issue(Owner& owner, Pool& pool, int64_t room, Site site);
@@ -157,7 +157,7 @@ class Ledger::Rollback {
   void dismiss() { owner_ = nullptr; }
 
  private:
-  [[gnu::cold]] void undo();
+  [[gnu::cold, gnu::noinline]] void undo();
 
   Ledger& ledger_;
   Owner* owner_;

@@ -84,7 +84,7 @@ void Ledger::unpin(Pin& pin, Site site) {
 }
 
 // Cuts the range where the set of covering pins changes, so each unit waits for its own pins alone.
-void Ledger::give_up_pinned(Lease& lease, int64_t from, int64_t to, Site site) {
+[[gnu::noinline]] void Ledger::give_up_pinned(Lease& lease, int64_t from, int64_t to, Site site) {
   while (from < to) {
     int64_t stop = to;
     bool covered = false;
@@ -107,7 +107,7 @@ void Ledger::give_up_pinned(Lease& lease, int64_t from, int64_t to, Site site) {
   }
 }
 
-void Ledger::discard(Lease& backup, Site site) {
+[[gnu::noinline]] void Ledger::discard(Lease& backup, Site site) {
   if (!backup.holds) {
     store_of(backup).give(*backup.saved);
     return backup.saved.reset();

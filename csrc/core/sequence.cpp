@@ -23,7 +23,7 @@ bool is_late(const Lease& lease) {
   return lease.fate == Fate::released || lease.fate == Fate::retired;
 }
 
-[[noreturn, gnu::cold]] void committed_too_many(const Lease& seq, int64_t more) {
+[[noreturn, gnu::cold, gnu::noinline]] void committed_too_many(const Lease& seq, int64_t more) {
   bad_argument("cannot commit ", counted(more, "more token"), ": the ", describe(seq),
                " have room for ", seq.tokens, ", and ", seq.committed, " are committed");
 }

@@ -65,7 +65,7 @@ class PoolExhaustedError(KVPoolError):
 
 
 class OwnershipError(KVPoolError):
-    """A bug in the caller. `owner` is the owner's id, and `sites` the lines that the story names."""
+    """A bug in the caller. `owner` is the owner's id, and `sites` the lines of its story."""
 
     def __init__(
         self, message: str, owner: str | int | None = None, sites: tuple[CallSite, ...] = ()

@@ -16,6 +16,8 @@ class KVPool(_native.KVPool):
     """Pages of keys and values, or of MLA latents. Page 0 is padding, on top of `pages`."""
 
     __module__ = "kvpool"
+    # Without a __dict__, looking `alloc` up is quicker.
+    __slots__ = ("_device", "_layers", "_layout", "_page_size", "_pages", "_spec")
 
     def __init__(
         self,
@@ -69,7 +71,7 @@ class KVPool(_native.KVPool):
         layout: Layout,
         name: str,
     ) -> None:
-        if "_layers" in vars(self):
+        if hasattr(self, "_layers"):
             raise TypeError("a pool cannot be initialised twice")
         _kv_tensors.warn_if_past_int32(layers)
         device, pages = layers[0][0].device, len(layers[0][0]) - 1
@@ -126,7 +128,7 @@ class KVPool(_native.KVPool):
         self._copy(True, layer, locations, rows)
 
     def read(self, layer: int, seq: KVLease) -> tuple[torch.Tensor, Any]:
-        """Gathers a sequence as `(k, v)`, each `[tokens, heads, dim]`; MLA gives `(latent, None)`."""
+        """Gathers `(k, v)`, each `[tokens, heads, dim]`. MLA gives `(latent, None)`."""
         if instance("seq", seq, KVLease).pool is not self:
             raise ValueError(f"seq must be a lease of {self!r}, got one of {seq.pool!r}")
         locations = seq.locations()

@@ -86,7 +86,7 @@ def _paged(spec: KVSpec, tensor: torch.Tensor, page_size: int) -> torch.Tensor:
     if spec.is_mla and tensor.dim() == 4:
         tensor = tensor.squeeze(-2)
     if tensor.dim() == (2 if spec.is_mla else 3) and len(tensor) % page_size == 0:
-        return tensor.unflatten(0, (-1, page_size))
+        return torch.unflatten(tensor, 0, (-1, page_size))
     return tensor
 
 

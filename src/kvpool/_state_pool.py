@@ -11,9 +11,10 @@ from kvpool._specs import StateSpec
 
 
 class StatePool(_native.StatePool):
-    """One slot of Mamba or linear-attention state a request. Slot 0 is padding, on top of `slots`."""
+    """Mamba or linear-attention state, a slot a request. Slot 0 is padding, on top of `slots`."""
 
     __module__ = "kvpool"
+    __slots__ = ("_device", "_spec", "_tensors")
 
     def __init__(
         self,
@@ -24,7 +25,7 @@ class StatePool(_native.StatePool):
         device: str | torch.device = "cpu",
         name: str = "state",
     ) -> None:
-        if "_tensors" in vars(self):
+        if hasattr(self, "_tensors"):
             raise TypeError("a pool cannot be initialised twice")
         instance("ledger", ledger, Ledger)
         instance("spec", spec, StateSpec)

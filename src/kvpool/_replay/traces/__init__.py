@@ -42,5 +42,5 @@ def _parse(lines: Lines) -> Iterator[Arrival]:
     first = next(lines, None)
     if first is None:
         return iter(())
-    reader = mooncake if first.lstrip().startswith(("{", "[")) else azure
-    return reader.parse(itertools.chain([first], lines))
+    parse = mooncake.parse if first.lstrip().startswith(("{", "[")) else azure.parse
+    return parse(itertools.chain([first], lines))

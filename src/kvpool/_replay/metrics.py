@@ -1,0 +1,54 @@
+"""What the scheduler reports as it goes."""
+
+from collections import Counter
+
+from kvpool._replay.batch import Batch
+from kvpool._replay.clock import Clock
+from kvpool._replay.pools import Pools
+from kvpool._replay.request import Ending, Request, Stage
+
+
+class Metrics:
+    def __init__(self, pools: Pools, clock: Clock) -> None:
+        self._pools = pools.all
+        self._clock = clock
+        self.endings: Counter[Ending] = Counter()
+        self.least_available = [pool.available for pool in pools.all]
+        self.waits: list[int] = []  # Microseconds from arrival to first admission.
+        self.requests_ended = self.steps = self.peak_batch = 0
+        self.input_tokens = self.output_tokens = 0
+        self.retractions = self.recomputes = self.restores = self.restarts = 0
+
+    def admitted(self, request: Request) -> None:
+        if request.stage is Stage.QUEUED:
+            self.waits.append(self._clock.microseconds - request.arrival.microseconds)
+        self.restores += request.launched > 0
+
+    def launched(self, batch: Batch) -> None:
+        self.steps += 1
+        self.peak_batch = max(self.peak_batch, len(batch.requests))
+        self._clock.forward(sum(batch.new))
+        self._sample()
+
+    def retracted(self, request: Request) -> None:
+        self.retractions += 1
+        self.recomputes += request.backup is None
+        self._sample()
+
+    def restarted(self) -> None:
+        self.restarts += 1
+
+    def served(self, request: Request) -> None:
+        """Counts output from the books, so that a lost or repeated step shows in the total."""
+        arrival = request.arrival
+        self.input_tokens += arrival.input_tokens
+        self.output_tokens += request.committed - arrival.prompt + (arrival.output_tokens > 0)
+
+    def ended(self, ending: Ending) -> None:
+        self.endings[ending] += 1
+        self.requests_ended += 1
+
+    def _sample(self) -> None:
+        for index, pool in enumerate(self._pools):
+            if (available := pool.available) < self.least_available[index]:
+                self.least_available[index] = available

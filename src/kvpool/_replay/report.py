@@ -1,0 +1,45 @@
+"""A replay's summary, for people."""
+
+from kvpool._replay.summary import PoolUse, Summary
+from kvpool._replay.units import format_bytes
+
+
+def render(s: Summary) -> str:
+    causes = ", ".join(f"{n:,} {cause.replace('_', ' ')}" for cause, n in s.aborts.items() if n)
+    rows = [
+        (
+            "requests",
+            f"{s.requests:,}: {s.finished:,} finished, {s.aborted:,} aborted, "
+            f"{s.rejected:,} rejected" + (" as too long for the memory" if s.rejected else ""),
+        ),
+        *([("aborts", causes)] if causes else []),
+        ("tokens", f"{s.input_tokens:,} in, {s.output_tokens:,} out"),
+        (
+            "retractions",
+            f"{s.retractions:,}: {s.retractions - s.recomputes:,} to the host, "
+            f"{s.recomputes:,} to recompute",
+        ),
+        (
+            "simulated",
+            f"{s.simulated_seconds:,.1f} s in {s.steps:,} steps of up to {s.peak_batch:,} requests",
+        ),
+        ("queue wait", ", ".join(f"{rank} {wait:,.2f} s" for rank, wait in s.wait_seconds.items())),
+        *((f"peak {name}", _peak(use)) for name, use in s.pools.items()),
+        (
+            "verified",
+            "no bytes: meta runs the books alone"
+            if s.device == "meta"
+            else f"{format_bytes(s.verified_bytes)} on {s.device}",
+        ),
+        (
+            "ok" if s.ok else "FAILED",
+            f"{s.leaked:,} leaked, {s.violations:,} violations, {s.wrong_bytes:,} wrong bytes",
+        ),
+    ]
+    return "\n".join(f"{label:<12} {text}" for label, text in rows)
+
+
+def _peak(use: PoolUse) -> str:
+    peak, capacity = (format_bytes(units * use.unit_bytes) for units in (use.peak, use.capacity))
+    text = f"{peak} of {capacity} ({use.peak / max(use.capacity, 1):.0%})"
+    return text if use.unit == "bytes" else f"{text}, {use.peak:,} of {use.capacity:,} {use.unit}"

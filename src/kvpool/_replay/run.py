@@ -1,0 +1,68 @@
+"""Drives the scheduler through a trace."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from kvpool import KVPoolError
+from kvpool._replay.clock import Clock
+from kvpool._replay.fake_model import FakeModel
+from kvpool._replay.faults import Faults
+from kvpool._replay.metrics import Metrics
+from kvpool._replay.model import Model
+from kvpool._replay.pools import Pools
+from kvpool._replay.scheduler import Scheduler
+from kvpool._replay.summary import Summary, summarize
+from kvpool._replay.traces import Arrival
+
+# `Ledger.check` costs O(owners), so a backlog waits in front of the scheduler, as at a router.
+_MAX_WAITING = 32
+# A step launches nothing when it only restores or only collects, but never this often in a row.
+_MAX_EMPTY_STEPS = 1000
+
+
+class Replay:
+    def __init__(
+        self, trace: Sequence[Arrival], pools: Pools, clock: Clock, faults: Faults
+    ) -> None:
+        self.trace, self.pools, self.clock, self.faults = trace, pools, clock, faults
+        if pools.device == "meta":
+            self.model = Model(faults.find_culprit)
+        else:
+            lengths = (each.length for each in trace if pools.can_ever_hold(each.length))
+            self.model = FakeModel(faults.find_culprit, pools, max_len=max(lengths, default=1))
+        self.metrics = Metrics(pools, clock)
+        self.scheduler = Scheduler(pools, self.model, self.metrics)
+
+    def run(self, progress: Callable[[int], object] = lambda ended: None) -> Summary:
+        """Runs to the end or to the first violation. `progress` hears of requests as they end."""
+        try:
+            errors = self._loop(progress)
+            self.pools.ledger.check(live=[])
+            self.pools.ledger.audit()
+        except KVPoolError as error:
+            errors = [f"{type(error).__name__}: {error}"]
+        return summarize(len(self.trace), self.pools, self.model, self.metrics, self.clock, errors)
+
+    def _loop(self, progress: Callable[[int], object]) -> list[str]:
+        scheduler, metrics, clock = self.scheduler, self.metrics, self.clock
+        future = deque(enumerate(self.trace))
+        reported = empty_steps = 0
+        while future or scheduler.waiting or scheduler.running or scheduler.in_flight:
+            if not (scheduler.running or scheduler.waiting or scheduler.in_flight):
+                clock.idle_until(future[0][1].microseconds)
+            while (
+                future
+                and future[0][1].microseconds <= clock.microseconds
+                and len(scheduler.waiting) < _MAX_WAITING
+            ):
+                self.faults.plan(scheduler.submit(*future.popleft()))
+            self.faults.strike(scheduler.waiting, scheduler.end)
+            scheduler.step()
+
+            if metrics.requests_ended > reported:
+                progress(metrics.requests_ended - reported)
+                reported = metrics.requests_ended
+            empty_steps = empty_steps + 1 if scheduler.waiting and not scheduler.in_flight else 0
+            if empty_steps > _MAX_EMPTY_STEPS:
+                return ["stalled: requests wait for memory that no running request holds"]
+        return []

@@ -1,0 +1,152 @@
+"""The reference scheduler: continuous batching, chunked prefill, overlap and retraction.
+
+It keeps three habits, and the ledger does the rest. Every ending goes through `end`. Every
+forward pass holds a pin until its result is in. `check` sees every queue once a step.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kvpool import KVLease, Pin, PoolExhaustedError, StateLease
+from kvpool._replay.batch import Batch
+from kvpool._replay.metrics import Metrics
+from kvpool._replay.model import ForwardError, Model
+from kvpool._replay.pools import Pools
+from kvpool._replay.request import FINISHED, FORWARD_FAILED, REJECTED, Ending, Request, Stage
+from kvpool._replay.traces import Arrival
+
+
+class InFlight(NamedTuple):
+    batch: Batch
+    leases: list[KVLease | StateLease]  # As at launch: a request may have given them up since.
+    pin: Pin
+    wait: Callable[[], None]
+
+
+class Scheduler:
+    def __init__(self, pools: Pools, model: Model, metrics: Metrics) -> None:
+        self.ledger = pools.ledger
+        self.pools = pools
+        self.model = model
+        self.metrics = metrics
+        self.waiting: deque[Request] = deque()  # Oldest first, so retracted requests lead.
+        self.running: list[Request] = []  # Oldest first.
+        self.in_flight: deque[InFlight] = deque()
+
+    def submit(self, id: int, arrival: Arrival) -> Request:
+        request = Request(id, arrival, self.ledger.owner(id), arrival.prompt, arrival.length)
+        self.waiting.append(request)
+        if not self.pools.can_ever_hold(request.length):
+            self.end(request, REJECTED)
+        return request
+
+    def end(self, request: Request, ending: Ending) -> None:
+        """Ends a request at any stage, with work in flight or not. The first ending stands."""
+        if request.owner.retire(ending):
+            (self.running if request.stage is Stage.RUNNING else self.waiting).remove(request)
+            request.stage = Stage.ENDED
+            self.metrics.ended(ending)
+
+    def step(self) -> None:
+        """Launches the next forward pass, and only then takes the result of the one before."""
+        batch = self._grow()
+        self._admit(batch)
+        if batch.requests:
+            self._launch(batch)
+        self._collect(leave=1 if batch.requests else 0)
+        self.ledger.check(live=[request.owner for request in (*self.running, *self.waiting)])
+
+    def _grow(self) -> Batch:
+        """Makes room for the running requests' next tokens, at the cost of the youngest."""
+        while True:
+            batch = Batch.of(self.running, self.pools.chunk_size)
+            pools = len(self.pools.kv)
+            try:
+                self.ledger.extend(batch.seqs(pools), batch.new * pools)
+                return batch
+            except PoolExhaustedError:
+                if self.in_flight:
+                    # A pinned owner cannot be saved, and the result may free enough anyway.
+                    self._collect(leave=0)
+                elif len(self.running) > 1:
+                    self._retract(self.running[-1])
+                else:
+                    raise  # `submit` saw that it fits alone, so something else holds memory.
+
+    def _retract(self, request: Request) -> None:
+        try:
+            request.backup = self.pools.host.save(request.owner)
+        except PoolExhaustedError:
+            request.start_over()
+        self._requeue(request, Stage.RETRACTED)
+        self.metrics.retracted(request)
+
+    def _requeue(self, request: Request, stage: Stage) -> None:
+        self.running.remove(request)
+        self.waiting.appendleft(request)
+        request.stage = stage
+
+    def _admit(self, batch: Batch) -> None:
+        """First come, first served: nothing overtakes a large prompt, so it cannot starve."""
+        while self.waiting and batch.budget:
+            request = self.waiting[0]
+            if not self.pools.has_room(max(request.prompt, request.launched), len(self.running)):
+                return
+            try:
+                if request.backup is not None:
+                    request.hold(request.backup.restore())  # It joins the next batch.
+                    self.model.verify(request)
+                else:
+                    wants = self.pools.wants(batch.next_chunk(request))
+                    request.hold(self.ledger.alloc(request.owner, *wants))
+                    batch.add_chunk(request)
+            except PoolExhaustedError:
+                return  # All or nothing: KV without a state slot never needs undoing.
+            self.metrics.admitted(request)
+            self.running.append(self.waiting.popleft())
+            request.stage = Stage.RUNNING
+
+    def _launch(self, batch: Batch) -> None:
+        pin = self.ledger.pin([request.owner for request in batch.requests], "forward")
+        for request, new in zip(batch.requests, batch.new, strict=True):
+            request.launched += new
+        leases: list[KVLease | StateLease] = [*batch.seqs(len(self.pools.kv)), *batch.states()]
+        self.in_flight.append(InFlight(batch, leases, pin, self.model.launch(batch)))
+        self.metrics.launched(batch)
+
+    def _collect(self, leave: int) -> None:
+        """Takes results, oldest first, until only `leave` passes are in flight."""
+        while len(self.in_flight) > leave:
+            batch, leases, pin, wait = self.in_flight.popleft()
+            with pin:
+                try:
+                    wait()
+                except ForwardError as error:
+                    self._recover(batch, error)
+                    leave = 0  # See the next pass out before its rows are admitted again.
+                    continue
+                # Leases given up since the launch are skipped: for them this is a late result.
+                self.ledger.commit(leases, batch.new * (len(leases) // len(batch.new)))
+            for request in batch.requests:
+                if request.launched == request.length:
+                    self._finish_if_done(request)
+
+    def _finish_if_done(self, request: Request) -> None:
+        if request.stage is Stage.RUNNING and request.committed == request.length:
+            self.model.verify(request)
+            self.metrics.served(request)
+            self.end(request, FINISHED)
+
+    def _recover(self, batch: Batch, error: ForwardError) -> None:
+        """Drops all that a failed pass touched.
+
+        The pass launched after it has built on its garbage, and a state cannot roll back. With
+        their leases released, neither pass can commit anything for these rows.
+        """
+        self.end(error.culprit, FORWARD_FAILED)
+        for request in reversed(batch.requests):
+            if request.stage is Stage.RUNNING:
+                request.start_over()
+                self._requeue(request, Stage.RESTARTED)
+                self.metrics.restarted()

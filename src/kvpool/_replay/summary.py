@@ -1,0 +1,95 @@
+"""The result of a replay. Its fields are the keys of `--json`."""
+
+from dataclasses import dataclass
+
+from kvpool._replay.clock import Clock
+from kvpool._replay.faults import CAUSES
+from kvpool._replay.metrics import Metrics
+from kvpool._replay.model import Model
+from kvpool._replay.pools import Pools
+from kvpool._replay.request import FINISHED, REJECTED, Ending
+
+
+@dataclass(frozen=True)
+class PoolUse:
+    unit: str
+    unit_bytes: int
+    capacity: int
+    peak: int
+    leaked: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    device: str
+    requests: int
+    finished: int
+    aborted: int
+    rejected: int
+    aborts: dict[str, int]
+    input_tokens: int
+    output_tokens: int
+    retractions: int
+    recomputes: int
+    restores: int
+    restarts: int
+    steps: int
+    peak_batch: int
+    simulated_seconds: float
+    wait_seconds: dict[str, float]
+    pools: dict[str, PoolUse]
+    verified_bytes: int
+    wrong_bytes: int
+    violations: int
+    leaked: int
+    errors: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return not (self.leaked or self.violations or self.wrong_bytes or self.errors)
+
+
+def summarize(
+    requests: int, pools: Pools, model: Model, metrics: Metrics, clock: Clock, errors: list[str]
+) -> Summary:
+    aborts = {cause: metrics.endings[Ending("aborted", cause)] for cause in CAUSES}
+    uses = _pool_uses(pools, metrics)
+    waits = sorted(metrics.waits) or [0]
+    return Summary(
+        device=pools.device,
+        requests=requests,
+        finished=metrics.endings[FINISHED],
+        aborted=sum(aborts.values()),
+        rejected=metrics.endings[REJECTED],
+        aborts=aborts,
+        input_tokens=metrics.input_tokens,
+        output_tokens=metrics.output_tokens,
+        retractions=metrics.retractions,
+        recomputes=metrics.recomputes,
+        restores=metrics.restores,
+        restarts=metrics.restarts,
+        steps=metrics.steps,
+        peak_batch=metrics.peak_batch,
+        simulated_seconds=clock.microseconds / 1e6,
+        wait_seconds={f"p{rank}": waits[len(waits) * rank // 100] / 1e6 for rank in (50, 99)},
+        pools=uses,
+        verified_bytes=model.verified_bytes,
+        wrong_bytes=model.wrong_bytes,
+        violations=pools.ledger.violations,
+        leaked=sum(use.leaked for use in uses.values()),
+        errors=[*errors, *model.mismatches],
+    )
+
+
+def _pool_uses(pools: Pools, metrics: Metrics) -> dict[str, PoolUse]:
+    units = [
+        *(("pages", pool.spec.bytes_per_token * pools.sizes.page_size) for pool in pools.kv),
+        *(("slots", pool.spec.bytes_per_slot) for pool in pools.states),
+        ("bytes", 1),
+    ]
+    uses = {}
+    for pool, unit, least in zip(pools.all, units, metrics.least_available, strict=True):
+        usage = pool.usage()
+        peak = usage.capacity - least
+        uses[pool.name] = PoolUse(*unit, usage.capacity, peak, usage.held + usage.draining)
+    return uses

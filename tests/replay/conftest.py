@@ -1,0 +1,35 @@
+import pytest
+
+from kvpool._replay import builtin
+from kvpool._replay.clock import Clock
+from kvpool._replay.faults import Faults
+from kvpool._replay.pools import Pools
+from kvpool._replay.run import Replay
+from kvpool._replay.sizing import Sizes, size_pools
+from kvpool._replay.traces import Arrival
+
+
+@pytest.fixture
+def small(device):
+    """A replay of `(input, output)` pairs that arrive at once: pages of 4 tokens, chunks of 8."""
+
+    def build(lengths, *, pages=64, slots=8, host=1 << 20):
+        model = builtin.MODEL
+        sizes = Sizes([("kv", model.kv[0], pages)], [("state", model.state, slots)], host, 4, 8)
+        trace = [Arrival(0, *pair) for pair in lengths]
+        return Replay(trace, Pools(sizes, device), Clock(20, 1e5), Faults(0, 0, 8))
+
+    return build
+
+
+@pytest.fixture
+def sized():
+    """A replay whose pools are sized from a memory budget, as the command does it."""
+
+    def build(model, trace, device, *, memory, host=0, page_size=4, chunk=32, faults=0.0, seed=0):
+        sizes = size_pools(
+            model, trace, memory=memory, host_memory=host, page_size=page_size, chunk_size=chunk
+        )
+        return Replay(trace, Pools(sizes, device), Clock(20, 1e5), Faults(faults, seed, chunk))
+
+    return build

@@ -5,7 +5,8 @@
 
 namespace kvpool::bindings {
 
-[[noreturn, gnu::cold, gnu::noinline]] void wrong_type(const char* name, const char* expected, nb::handle got);
+[[noreturn, gnu::cold, gnu::noinline]] void wrong_type(const char* name, const char* expected,
+                                                       nb::handle got);
 
 [[gnu::noinline]] int64_t to_int_slowly(nb::handle value, const char* name);
 inline int64_t to_int(nb::handle value, const char* name) {

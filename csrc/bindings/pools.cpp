@@ -81,7 +81,8 @@ void init_store(nb::pointer_and_handle<StoreHandle> self, nb::handle ledger_obje
   ledger.stores.push_back(self.p);
 }
 
-[[gnu::flatten]] nb::object alloc(UnitPoolHandle& self, nb::handle owner_object, int64_t tokens, bool zero) {
+[[gnu::flatten]] nb::object alloc(UnitPoolHandle& self, nb::handle owner_object, int64_t tokens,
+                                  bool zero) {
   LedgerHandle& ledger = self.ledger;
   core::Site site = caller(ledger);
   OwnerHandle& owner = to_owner(owner_object);

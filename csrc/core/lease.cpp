@@ -6,8 +6,8 @@ namespace {
 
 constexpr int kMostSpares = 64;
 
-[[noreturn, gnu::cold, gnu::noinline]] void acquired_after_end(Owner& owner, const Pool& pool, int64_t amount,
-                                                Site site) {
+[[noreturn, gnu::cold, gnu::noinline]] void acquired_after_end(Owner& owner, const Pool& pool,
+                                                               int64_t amount, Site site) {
   used_after_end(owner, text("acquire ", pool.describe(amount)), site);
 }
 

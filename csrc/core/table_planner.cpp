@@ -5,7 +5,8 @@
 namespace kvpool::core {
 namespace {
 
-[[noreturn, gnu::cold, gnu::noinline]] void bad_row(size_t row, const Lease& seq, int64_t start, int64_t count) {
+[[noreturn, gnu::cold, gnu::noinline]] void bad_row(size_t row, const Lease& seq, int64_t start,
+                                                    int64_t count) {
   std::string which = text("row ", row, " (", describe(seq), ")");
   if (count < 1) bad_argument(which, " is empty: new must be at least 1, got ", count);
   if (count > seq.tokens || start > seq.tokens - count) {

@@ -69,12 +69,16 @@ std::string describe(const Lease& lease);
 Moment spending(const Lease& lease, std::string role);
 
 [[noreturn, gnu::cold, gnu::noinline]] void released_twice(const Lease& lease, Site site);
-[[noreturn, gnu::cold, gnu::noinline]] void released_twice(Ledger& ledger, const Pin& pin, Site site);
-[[noreturn, gnu::cold, gnu::noinline]] void used_after_release(const Lease& lease, const char* use, Site site);
-[[noreturn, gnu::cold, gnu::noinline]] void used_after_end(Owner& owner, const std::string& use, Site site);
-[[noreturn, gnu::cold, gnu::noinline]] void not_committed(const Lease& seq, int64_t tokens, const char* use,
-                                           Site site);
-[[noreturn, gnu::cold, gnu::noinline]] void still_in_flight(const Lease& lease, const char* use, Site site);
+[[noreturn, gnu::cold, gnu::noinline]] void released_twice(Ledger& ledger, const Pin& pin,
+                                                           Site site);
+[[noreturn, gnu::cold, gnu::noinline]] void used_after_release(const Lease& lease, const char* use,
+                                                               Site site);
+[[noreturn, gnu::cold, gnu::noinline]] void used_after_end(Owner& owner, const std::string& use,
+                                                           Site site);
+[[noreturn, gnu::cold, gnu::noinline]] void not_committed(const Lease& seq, int64_t tokens,
+                                                          const char* use, Site site);
+[[noreturn, gnu::cold, gnu::noinline]] void still_in_flight(const Lease& lease, const char* use,
+                                                            Site site);
 [[gnu::cold, gnu::noinline]] Violation orphaned(Ledger& ledger, Orphans orphans);
 [[gnu::cold, gnu::noinline]] Violation zombie(Owner& owner, int64_t others, Site site);
 

@@ -1,0 +1,28 @@
+import pytest
+from books.support import Engine
+
+import kvpool
+
+
+@pytest.fixture
+def engine():
+    """Books without memory, recounted when the test ends."""
+    engine = Engine(kvpool.Ledger())
+    yield engine
+    engine.ledger.audit()
+
+
+@pytest.fixture
+def ledger(engine):
+    return engine.ledger
+
+
+@pytest.fixture
+def kv(engine):
+    return engine.kv
+
+
+@pytest.fixture
+def req(ledger):
+    with ledger.owner("req") as owner:
+        yield owner

@@ -1,0 +1,125 @@
+"""The pools under test, what every rule uses, and what must hold after each."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant
+from machine import memory
+from machine.model import Model, Pool
+
+import kvpool
+
+# Rules pick by position, so a failing run shrinks well and needs no bundles.
+picks = st.integers(0, 11)
+batches = st.lists(st.tuples(picks, st.integers(0, 7)), min_size=1, max_size=3)
+
+
+def pick(items, index):
+    return items[index % len(items)]
+
+
+def pick_batch(items, batch):
+    """Distinct items, each with its number."""
+    return {pick(items, index): number for index, number in batch}
+
+
+class Base(RuleBasedStateMachine):
+    def __init__(self, device):
+        super().__init__()
+        self.model, self.ledger, self.counter = Model(), kvpool.Ledger(), itertools.count(1)
+        spec = kvpool.KVSpec(2, 2, 3, v_head_dim=2, dtype=torch.float32)
+        self.kvs = [
+            self._kv(spec, "target", 12, 4, "NHD", device),
+            self._kv(spec, "draft", 9, 3, "HND", device),
+        ]
+        tensors = {"conv": ((3,), torch.float32), "ssm": ((2, 2), torch.float32)}
+        states = kvpool.StatePool(self.ledger, kvpool.StateSpec(2, tensors), slots=3, device=device)
+        slots = kvpool.SlotPool(self.ledger, slots=3, name="rows")
+        self.unit_pools = [*self.kvs, Pool(states, "state", 3, 56), Pool(slots, "slot", 3)]
+        self.store = Pool(kvpool.BackupStore(self.ledger, capacity_bytes=2999), "store", 2999)
+
+    def _kv(self, spec, name, pages, page_size, layout, device):
+        real = kvpool.KVPool(
+            self.ledger,
+            spec,
+            pages=pages,
+            page_size=page_size,
+            layout=layout,
+            device=device,
+            name=name,
+        )
+        return Pool(real, "kv", pages, page_size * spec.bytes_per_token, page_size)
+
+    def teardown(self):
+        for pin in self.model.pins:
+            pin.real.release()
+        for owner in self.model.owners:
+            owner.real.retire("the run is over")
+        self.ledger.check(live=[])
+        assert all(pool.real.available == pool.capacity for pool in [*self.unit_pools, self.store])
+
+    def refused(self, kind, call):
+        """The model is left alone, so the invariants show that the call changed nothing."""
+        before = self.ledger.digest()
+        with pytest.raises(kind) as caught:
+            call()
+        assert self.ledger.digest() == before
+        self.model.violations += issubclass(kind, kvpool.OwnershipError)
+        return caught.value
+
+    def is_short(self, wanted, call, kept=None):
+        """Whether a pool lacks the units `wanted` of it. If so, `call` must fail and say why."""
+        short = {p.real: p for p in wanted if wanted[p] > self.model.available(p)}
+        if not short:
+            return False
+        error = self.refused(kvpool.PoolExhaustedError, call)
+        pool = short[error.pool]
+        _, _, draining, _, free = self.model.usage(pool)
+        assert (error.wanted, error.available, error.draining) == (wanted[pool], free, draining)
+        needs = wanted + kept if kept else wanted
+        assert error.never_fits == any(needs[p] > p.capacity for p in needs)
+        return True
+
+    def adopt(self, real, pool, owner, **contents):
+        lease = self.model.add(real, pool, owner, **contents)
+        self.model.take(lease, real.pages if pool.kind == "kv" else [real.slot])
+        return lease
+
+    def write(self, seq, start, stop, locations=None):
+        """Gives these tokens new contents."""
+        seq.stamps[start:stop] = stamps = [next(self.counter) for _ in range(start, stop)]
+        if locations is None:
+            locations = seq.real.locations(start, stop)
+        assert locations.tolist() == seq.locations(start, stop)
+        memory.write_tokens(seq.pool.real, locations, stamps)
+
+    @invariant()
+    def the_books_match(self):
+        for pool in [*self.unit_pools, self.store]:
+            assert pool.real.usage() == self.model.usage(pool)
+            assert pool.real.available == self.model.available(pool)
+        for owner in self.model.owners:
+            assert owner.real.leases == tuple(lease.real for lease in owner.leases)
+        assert all(lease.real.released for lease in self.model.spent)
+        holding = {owner.real.id for owner in self.model.owners if owner.leases}
+        assert {h.id for h in self.ledger.holders() if h.kind == "owner"} == holding
+        self.ledger.check(live=[owner.real for owner in self.model.owners])
+        self.ledger.audit()
+        assert self.ledger.violations == self.model.violations
+
+    @invariant()
+    def every_lease_keeps_its_units_and_bytes(self):
+        for seq in self.model.leases("kv"):
+            real = seq.real
+            assert (real.tokens, real.committed) == (seq.tokens, seq.committed)
+            assert real.pages == seq.indices
+            assert len(seq.units) == seq.pool.units_for(seq.tokens)
+            assert real.committed_pages() == seq.indices[: seq.pool.units_for(seq.committed)]
+            memory.check_tokens(real, seq.stamps)
+        for lease in self.model.leases("state", "slot"):
+            assert [lease.real.slot] == lease.indices
+        for state in self.model.leases("state"):
+            assert state.real.committed == state.committed
+            memory.check_state(state.real, state.stamps)

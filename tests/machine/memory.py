@@ -1,0 +1,46 @@
+"""Recognisable bytes: a stamp stands for a token's or a state's contents, in every element."""
+
+import math
+
+import torch
+
+
+def pattern(stamps, shape, salt, device):
+    """`[len(stamps), *shape]`, exact in float32."""
+    elements = torch.arange(math.prod(shape)).view(shape) + 16 * salt
+    stamps = torch.tensor(stamps, dtype=torch.int64).view(-1, *[1] * len(shape))
+    return (stamps * 128 + elements).to(device, torch.float32)
+
+
+def keys_and_values(kv, layer, stamps):
+    dims = enumerate((kv.spec.head_dim, kv.spec.v_head_dim))
+    return [pattern(stamps, (kv.spec.heads, dim), 2 * layer + i, kv.device) for i, dim in dims]
+
+
+def write_tokens(kv, locations, stamps):
+    for layer in range(kv.spec.layers):
+        kv.write(layer, locations, *keys_and_values(kv, layer, stamps))
+
+
+def check_tokens(seq, stamps):
+    kv = seq.pool
+    for layer in range(kv.spec.layers):
+        expected = keys_and_values(kv, layer, stamps)
+        assert all(map(torch.equal, kv.read(layer, seq), expected))
+
+
+def state_tensors(state):
+    return [state.pool.tensor(name)[:, state.slot] for name in state.pool.spec.tensors]
+
+
+def write_state(state, stamp):
+    for salt, tensor in enumerate(state_tensors(state)):
+        tensor.copy_(pattern([stamp], tensor.shape, salt, tensor.device)[0])
+
+
+def check_state(state, stamps):
+    for salt, tensor in enumerate(state_tensors(state)):
+        if stamps:
+            assert torch.equal(tensor, pattern(stamps, tensor.shape, salt, tensor.device)[0])
+        else:
+            assert not tensor.any()

@@ -1,0 +1,126 @@
+"""What the books should say, in plain Python.
+
+The model never predicts which unit the library hands out, only that nobody else has it.
+"""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False)
+class Pool:
+    real: object
+    kind: str  # "kv", "state", "slot" or "store"
+    capacity: int
+    unit_bytes: int = 0
+    page_size: int = 1
+
+    def units_for(self, tokens):
+        return -(-tokens // self.page_size)
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """One tenancy of a page or slot, or of a backup's bytes."""
+
+    pool: Pool
+    index: int | None
+    amount: int = 1
+
+
+@dataclass(eq=False)
+class Owner:
+    real: object
+    leases: list = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Lease:
+    real: object
+    pool: Pool
+    owner: Owner
+    units: list = field(default_factory=list)
+    stamps: list = field(default_factory=list)  # what each token, or the state, was written with
+    committed: int = 0
+    parts: list = field(default_factory=list)  # the leases in a backup
+    fate: str | None = None
+
+    @property
+    def tokens(self):
+        return len(self.stamps)
+
+    @property
+    def indices(self):
+        return [unit.index for unit in self.units]
+
+    def locations(self, start=0, stop=None):
+        size = self.pool.page_size
+        tokens = range(self.tokens)[start:stop]
+        return [self.units[token // size].index * size + token % size for token in tokens]
+
+
+@dataclass(eq=False)
+class Pin:
+    real: object
+    units: set
+    leases: set
+
+
+class Model:
+    def __init__(self):
+        self.owners, self.pins, self.spent = [], [], []
+        self.violations = 0
+
+    def leases(self, *kinds):
+        leases = (lease for owner in self.owners for lease in owner.leases)
+        return [lease for lease in leases if not kinds or lease.pool.kind in kinds]
+
+    def held(self, pool):
+        return {unit for lease in self.leases() if lease.pool is pool for unit in lease.units}
+
+    def draining(self, pool):
+        pinned = {unit for pin in self.pins for unit in pin.units if unit.pool is pool}
+        return pinned - self.held(pool)
+
+    def usage(self, pool):
+        held, draining = amount(self.held(pool)), amount(self.draining(pool))
+        return pool.capacity, held, draining, 0, pool.capacity - held - draining
+
+    def available(self, pool):
+        return self.usage(pool)[-1]
+
+    def is_pinned(self, lease):
+        return any(lease in pin.leases for pin in self.pins)
+
+    def add(self, real, pool, owner, **contents):
+        owner.leases.append(lease := Lease(real, pool, owner, **contents))
+        return lease
+
+    def take(self, lease, indices):
+        """Accepts the library's choice of units, if they were free."""
+        pool = lease.pool
+        busy = {unit.index for unit in self.held(pool) | self.draining(pool)}
+        assert len(set(indices)) == len(indices)
+        assert set(indices) <= set(range(1, pool.capacity + 1)) - busy
+        lease.units += [Unit(pool, index) for index in indices]
+
+    def spend(self, lease, fate):
+        lease.owner.leases.remove(lease)
+        lease.fate = fate
+        self.spent.append(lease)
+
+    def move(self, lease, real, owner):
+        contents = {key: getattr(lease, key) for key in ("units", "stamps", "committed", "parts")}
+        heir = self.add(real, lease.pool, owner, **contents)
+        for pin in self.pins:
+            if lease in pin.leases:
+                pin.leases.add(heir)
+        self.spend(lease, "moved")
+
+    def retire(self, owner):
+        for lease in list(owner.leases):
+            self.spend(lease, "released")
+        self.owners.remove(owner)
+
+
+def amount(units):
+    return sum(unit.amount for unit in units)

@@ -1,0 +1,124 @@
+"""Owners come and go, and acquire, grow, commit, cut, move and release."""
+
+from collections import Counter
+
+from hypothesis import strategies as st
+from hypothesis.stateful import initialize, precondition, rule
+from machine import memory
+from machine.base import Base, batches, pick, pick_batch, picks
+from machine.model import Owner
+
+import kvpool
+
+wants = st.lists(st.tuples(st.integers(0, 3), st.integers(0, 14)), min_size=1, max_size=4)
+
+
+class LeaseRules(Base):
+    @initialize(requests=st.lists(wants, min_size=3, max_size=3))
+    def admit_requests(self, requests):
+        for index, request in enumerate(requests):
+            self.model.owners.append(Owner(self.ledger.owner(index)))
+            self.alloc(index, request)
+
+    @rule(who=picks, wants=wants)
+    def alloc(self, who, wants):
+        owner = pick(self.model.owners, who)
+        wants = [(self.unit_pools[index], tokens) for index, tokens in wants]
+        wanted = Counter()
+        for pool, tokens in wants:
+            wanted[pool] += pool.units_for(tokens) if pool.kind == "kv" else 1
+
+        def call():
+            arguments = [(p.real, n) if p.kind == "kv" else p.real for p, n in wants]
+            return self.ledger.alloc(owner.real, *arguments)
+
+        if self.is_short(wanted, call):
+            return
+        for real, (pool, tokens) in zip(call(), wants, strict=True):
+            lease = self.adopt(real, pool, owner)
+            if pool.kind == "kv":
+                self.write(lease, 0, tokens)
+
+    @rule(who=picks, wants=wants)
+    def retire_and_admit_under_the_same_id(self, who, wants):
+        owner = pick(self.model.owners, who)
+        assert [owner.real.retire("first"), owner.real.retire("second")] == [True, False]
+        self.model.retire(owner)
+        self.refused(kvpool.UseAfterReleaseError, lambda: self.kvs[0].real.alloc(owner.real, 1))
+        self.model.owners.append(Owner(self.ledger.owner(owner.real.id)))
+        self.alloc(-1, wants)
+
+    @precondition(lambda self: self.model.leases("kv"))
+    @rule(batch=batches)
+    def extend(self, batch):
+        growth = pick_batch(self.model.leases("kv"), batch)
+        wanted, kept = Counter(), Counter()
+        for seq, more in growth.items():
+            wanted[seq.pool] += seq.pool.units_for(seq.tokens + more) - len(seq.units)
+            kept[seq.pool] += len(seq.units)
+
+        def call():
+            self.ledger.extend([seq.real for seq in growth], list(growth.values()))
+
+        if self.is_short(wanted, call, kept):
+            return
+        call()
+        for seq, more in growth.items():
+            self.model.take(seq, seq.real.pages[len(seq.units) :])
+            self.write(seq, seq.tokens, seq.tokens + more)
+
+    @precondition(lambda self: self.model.leases("kv", "state"))
+    @rule(batch=batches)
+    def commit(self, batch):
+        counts = pick_batch(self.model.leases("kv", "state"), batch)
+
+        def call():
+            self.ledger.commit([lease.real for lease in counts], list(counts.values()))
+
+        if any(s.pool.kind == "kv" and s.committed + n > s.tokens for s, n in counts.items()):
+            self.refused(ValueError, call)
+            return
+        for lease, count in counts.items():
+            lease.committed += count
+            if lease.pool.kind == "state" and count:
+                lease.stamps = [next(self.counter)]
+                memory.write_state(lease.real, *lease.stamps)
+        call()
+
+    @precondition(lambda self: self.model.leases("kv"))
+    @rule(which=picks, cut=st.integers(0, 9))
+    def truncate(self, which, cut):
+        seq = pick(self.model.leases("kv"), which)
+        tokens = max(seq.tokens - cut, 0)
+        if tokens < seq.committed:
+            self.refused(ValueError, lambda: seq.real.truncate(tokens))
+            return
+        seq.real.rollback() if tokens == seq.committed else seq.real.truncate(tokens)
+        del seq.stamps[tokens:], seq.units[seq.pool.units_for(tokens) :]
+
+    @precondition(lambda self: self.model.leases())
+    @rule(which=picks)
+    def release(self, which):
+        lease = pick(self.model.leases(), which)
+        lease.real.release()
+        self.model.spend(lease, "released")
+
+    @precondition(lambda self: self.model.leases())
+    @rule(which=picks, who=picks)
+    def move(self, which, who):
+        lease, owner = pick(self.model.leases(), which), pick(self.model.owners, who)
+        self.model.move(lease, lease.real.move_to(owner.real), owner)
+
+    @precondition(lambda self: self.model.spent)
+    @rule(which=picks)
+    def use_a_spent_token(self, which):
+        lease = pick(self.model.spent[::-1], which)
+        error = self.refused(kvpool.DoubleReleaseError, lease.real.release)
+        assert error.owner == lease.owner.real.id
+        self.refused(kvpool.UseAfterReleaseError, lambda: self.ledger.pin([lease.real], "late"))
+        if lease.pool.kind not in ("kv", "state"):
+            return
+        if lease.fate == "released":
+            lease.real.commit(1)
+        else:
+            self.refused(kvpool.UseAfterReleaseError, lambda: lease.real.commit(1))

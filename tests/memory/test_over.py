@@ -1,0 +1,96 @@
+import gc
+
+import pytest
+import torch
+from memory.contents import holds, same, write_all
+
+from kvpool import BackupStore, KVPool, KVSpec
+
+SPEC = KVSpec(2, 3, 8, dtype=torch.float32)
+MLA = KVSpec.mla(2, 8, dtype=torch.float32)
+
+# The shape of an engine's block, how it is handed over, and its first keys as [pages, 4, ...].
+FORMS = {
+    "pairs": ((2, 2, 6, 4, 3, 8), lambda t: [tuple(x) for x in t], lambda t: t[0, 0]),
+    "one tensor": ((2, 2, 6, 4, 3, 8), lambda t: t, lambda t: t[0, 0]),
+    "stacked first": ((2, 2, 6, 4, 3, 8), list, lambda t: t[0, 0]),
+    "stacked second": ((2, 6, 2, 4, 3, 8), list, lambda t: t[0, :, 0]),
+    "HND": ((2, 6, 2, 3, 4, 8), list, lambda t: t[0, :, 0].transpose(1, 2)),
+    "HND seen as NHD": (
+        (2, 2, 6, 3, 4, 8),
+        lambda t: t.transpose(3, 4),
+        lambda t: t[0, 0].transpose(1, 2),
+    ),
+    "layers within a page": ((6, 2, 2, 4, 3, 8), lambda t: t.movedim(0, 2), lambda t: t[:, 0, 0]),
+    "by location": (
+        (2, 2, 24, 3, 8),
+        lambda t: [list(x) for x in t],
+        lambda t: t[0, 0].view(6, 4, 3, 8),
+    ),
+    "latent": ((2, 6, 4, 8), list, lambda t: t[0]),
+    "latent with a head": ((2, 6, 4, 1, 8), list, lambda t: t[0].view(6, 4, 8)),
+    "latent by location": ((2, 24, 8), list, lambda t: t[0].view(6, 4, 8)),
+    "latent by location with a head": ((2, 24, 1, 8), list, lambda t: t[0].view(6, 4, 8)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_pool_works_in_an_engines_own_tensors(ledger, req, other, device, form):
+    shape, hand_over, keys = FORMS[form]
+    block = torch.zeros(shape, device=device)
+    kv = KVPool.over(ledger, MLA if "latent" in form else SPEC, hand_over(block), page_size=4)
+    assert (kv.available, kv.layout) == (5, "HND" if form == "HND" else "NHD")
+    written = write_all(kv.alloc(req, 10))
+    backup = BackupStore(ledger, capacity_bytes=1 << 16).save(req)
+    write_all(kv.alloc(other, 20))
+    other.retire("done")
+
+    (seq,) = backup.restore()
+
+    at = seq.locations()
+    assert same(keys(block)[at // 4, at % 4], written[0][0])
+    assert holds(seq, written)
+
+
+def test_the_layout_is_given_when_the_shape_cannot_tell(ledger, req, device):
+    block = torch.zeros(2, 2, 5, 3, 3, 8, device=device)
+    kv = KVPool.over(ledger, SPEC, block, page_size=3, layout="HND")
+    seq = kv.alloc(req, 3)
+    written = write_all(seq)
+    assert same(block[1, 1, seq.pages[0]].transpose(0, 1), written[1][1])
+
+
+def test_the_pool_keeps_the_engines_memory_alive(ledger, req, device):
+    kv = KVPool.over(ledger, SPEC, torch.zeros(2, 2, 6, 4, 3, 8, device=device), page_size=4)
+    gc.collect()
+    neighbour = torch.zeros(2, 2, 6, 4, 3, 8, device=device)
+    seq = kv.alloc(req, 20)
+    assert holds(seq, write_all(seq))
+    assert not neighbour.any()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        (lambda t: iter(t), TypeError, "must be a list"),
+        (lambda t: t[:1], ValueError, "each of 2 layers, got 1"),
+        (lambda t: [None, None], TypeError, "got NoneType"),
+        (lambda t: t[:, 0], ValueError, r"got a tensor of \[6, 4, 3, 8\]"),
+        (lambda t: t[..., :4], ValueError, r"shape \[6, 4, 3, 8\], got \[6, 4, 3, 4\]"),
+        (lambda t: [t[0], t[1, :, :5]], ValueError, "layer 1 must have the shape"),
+        (lambda t: t.half(), ValueError, "spec's dtype"),
+        (lambda t: [t[0], t[1].to("meta")], ValueError, "like the first"),
+        (lambda t: [tuple(x.to_sparse() for x in layer) for layer in t], ValueError, "dense"),
+        (lambda t: t[:, :, :1], ValueError, "page 0, for padding, and one more"),
+        (lambda t: torch.cat([t, t], -1)[..., :8], ValueError, "each page in one block"),
+        (lambda t: t[:, :, :1].expand_as(t), ValueError, "each page in one block"),
+        (lambda t: [t[0], t[0]], ValueError, "must not overlap"),
+        (lambda t: [(t[0, 0, :5], t[0, 0, 1:]), t[1, :, :5]], ValueError, "must not overlap"),
+    ],
+)
+def test_tensors_that_will_not_do_are_refused_by_reason(ledger, device, spoil, error, message):
+    tensors = spoil(torch.zeros(2, 2, 6, 4, 3, 8, device=device))
+    before = ledger.digest()
+    with pytest.raises(error, match=message):
+        KVPool.over(ledger, SPEC, tensors, page_size=4)
+    assert ledger.digest() == before

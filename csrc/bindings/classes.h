@@ -7,6 +7,9 @@ namespace kvpool::bindings {
 
 using namespace nb::literals;
 
+// An argument that the binding checks itself, None included, to say what it expected.
+inline auto operator""_any(const char* name, size_t) { return nb::arg(name).none(); }
+
 void bind_ledger(nb::module_& module);
 void bind_owner(nb::module_& module);
 void bind_leases(nb::module_& module);

@@ -8,12 +8,10 @@ namespace {
 
 nb::handle exhausted_type;
 
-const char* class_name(core::Fault fault) {
-  constexpr const char* names[] = {"DoubleReleaseError", "UseAfterReleaseError", "OrphanError",
-                                   "ZombieError",        "UncommittedError",     "InFlightError",
-                                   "CorruptionError"};
-  return names[int(fault)];
-}
+// In the order of core::Fault.
+constexpr std::string_view kErrorNames[] = {
+    "DoubleReleaseError", "UseAfterReleaseError", "OrphanError",         "ZombieError",
+    "UncommittedError",   "InFlightError",        "RankDivergenceError", "CorruptionError"};
 
 class PythonNarrator final : public core::Narrator {
   std::string site(core::Site site) const override {
@@ -35,7 +33,7 @@ nb::object to_error(core::Violation violation) {
     if (moment.site == kHere) moment.site = caller_carefully(ledger.strict);
     sites.append(resolve(moment.site, moment.role));
   }
-  nb::object error = python("kvpool._errors", class_name(violation.fault))(
+  nb::object error = python("kvpool._errors", kErrorNames[int(violation.fault)].data())(
       from_text(violation.message(PythonNarrator())),
       violation.owner ? from_name(violation.owner->name) : nb::none(), nb::tuple(sites));
   if (violation.fault == core::Fault::orphan) {
@@ -96,6 +94,19 @@ void deliver(const core::Violation& violation) {
   }
   set_error(error);
   throw nb::python_error();
+}
+
+void violate(LedgerHandle& ledger, nb::handle error, nb::handle headline, nb::handle owner,
+             nb::handle story) {
+  auto name = std::ranges::find(kErrorNames, to_text(error, "error"));
+  if (name == std::end(kErrorNames)) core::bad_argument("no such error");
+  std::vector<core::Moment> moments;
+  for (nb::handle moment : story) {
+    moments.push_back(
+        {to_text(nb::object(moment[0]), "role"), core::Site{nb::cast<uint64_t>(moment[1])}});
+  }
+  deliver({ledger.books, core::Fault(name - kErrorNames), to_text(headline, "headline"),
+           owner.is_none() ? nullptr : to_owner(owner).record.get(), std::move(moments)});
 }
 
 void log_drop(LedgerHandle& ledger,

@@ -10,6 +10,10 @@ namespace kvpool::bindings {
 // Hands a violation to `on_violation` if the call can go on without it, and else raises it.
 [[gnu::cold, gnu::noinline]] void deliver(const core::Violation& violation);
 
+// Delivers a violation that kvpool's Python half found. `story` holds pairs of role and site.
+void violate(LedgerHandle& ledger, nb::handle error, nb::handle headline, nb::handle owner,
+             nb::handle story);
+
 // For a destructor, which cannot raise: runs `drop(site)`, and logs the orphan that it returns.
 [[gnu::cold, gnu::noinline]] void log_drop(
     LedgerHandle& ledger,

@@ -149,8 +149,9 @@ void bind_leases(nb::module_& module) {
       .def_prop_ro(
           "released", [](LeaseHandle& self) { return !self.record->live(); },
           "Whether the token is spent, in any way.")
+      .def_prop_ro("_pinned", [](LeaseHandle& self) { return self.record->holds != nullptr; })
       .def("release", release<LeaseHandle>)
-      .def("move_to", move_to, "owner"_a, "Spends the token and returns a new one for `owner`.")
+      .def("move_to", move_to, "owner"_any, "Spends the token and returns a new one for `owner`.")
       .def("__repr__", show);
 
   bind_lease<core::Kind::kv>(module, "KVLease", "A sequence's pages.")
@@ -162,13 +163,13 @@ void bind_leases(nb::module_& module) {
       .def_prop_ro(
           "pages", [](KVLease& self) { return to_list(read(self).units); },
           "A copy of its page numbers.")
-      .def("extend", extend, "n"_a, "Makes room for `n` more tokens.")
-      .def("commit", commit, "n"_a = nb::none(), "Marks `n` more tokens, or all, as valid.")
-      .def("truncate", truncate, "tokens"_a, "Cuts it to `tokens`, not below `committed`.")
+      .def("extend", extend, "n"_any, "Makes room for `n` more tokens.")
+      .def("commit", commit, "n"_any = nb::none(), "Marks `n` more tokens, or all, as valid.")
+      .def("truncate", truncate, "tokens"_any, "Cuts it to `tokens`, not below `committed`.")
       .def("rollback", rollback, "Cuts it to `committed`.")
-      .def("committed_pages", committed_pages, "start"_a = 0, "stop"_a = nb::none(),
+      .def("committed_pages", committed_pages, "start"_any = 0, "stop"_a = nb::none(),
            "The pages of a range of committed tokens, for a transfer.")
-      .def("locations", locations, "start"_a = 0, "stop"_a = nb::none(),
+      .def("locations", locations, "start"_any = 0, "stop"_a = nb::none(),
            "An int64 tensor of `page * page_size + offset`, for each token of a range.");
 
   bind_lease<core::Kind::state>(module, "StateLease", "A slot of recurrent state.")
@@ -176,7 +177,7 @@ void bind_leases(nb::module_& module) {
       .def_prop_ro(
           "committed", [](StateLease& self) { return read(self).committed; },
           "The tokens that it has consumed.")
-      .def("commit", commit, "n"_a, "Records that it has consumed `n` more tokens.");
+      .def("commit", commit, "n"_any, "Records that it has consumed `n` more tokens.");
 
   bind_lease<core::Kind::slot>(module, "SlotLease", "One numbered thing.")
       .def_prop_ro("slot", [](SlotLease& self) { return read(self).units[0]; });

@@ -1,5 +1,3 @@
-#include <nanobind/stl/optional.h>
-
 #include <cmath>
 
 #include "backends/cpu_queue.h"
@@ -109,9 +107,13 @@ void commit(LedgerHandle& self, nb::handle leases, nb::handle n) {
 }
 
 nb::object pin(LedgerHandle& self, nb::handle pinned, nb::handle label_object,
-               std::optional<double> timeout) {
+               nb::handle timeout_object) {
   core::Site site = caller(self);
   std::string label = to_text(label_object, "label");
+  double timeout = INFINITY;
+  if (!timeout_object.is_none() && !nb::try_cast(timeout_object, timeout)) {
+    wrong_type("timeout", "a number of seconds, or None", timeout_object);
+  }
   Items items(pinned, "items", "a list of owners and leases");
   nb::object made =
       make<PinHandle>(token_types.pin, [&](auto* at, auto) { new (at) PinHandle(self); });
@@ -127,7 +129,7 @@ nb::object pin(LedgerHandle& self, nb::handle pinned, nb::handle label_object,
     }
   }
   nb::inst_ptr<PinHandle>(made)->record =
-      self.books.pin(self.items, std::move(label), timeout.value_or(INFINITY), site);
+      self.books.pin(self.items, std::move(label), timeout, site);
   return made;
 }
 
@@ -217,15 +219,15 @@ void bind_ledger(nb::module_& module) {
       .def_ro("strict", &LedgerHandle::strict, "Whether strict mode is on.")
       .def_ro("violations", &LedgerHandle::violations,
               "How many ownership errors were raised or handed to `on_violation`.")
-      .def("owner", open, "id"_a, "A new Owner. No open owner may have the same id.")
-      .def("alloc", alloc, "owner"_a, "wants"_a,
+      .def("owner", open, "id"_any, "A new Owner. No open owner may have the same id.")
+      .def("alloc", alloc, "owner"_any, "wants"_a,
            "One lease for each `(kv_pool, tokens)`, state pool or slot pool: all of them or none.")
-      .def("extend", extend, "seqs"_a, "n"_a, "Grows each sequence by `n` tokens: all or none.")
-      .def("commit", commit, "leases"_a, "n"_a,
+      .def("extend", extend, "seqs"_any, "n"_any, "Grows each sequence by `n` tokens: all or none.")
+      .def("commit", commit, "leases"_any, "n"_any,
            "Marks `n` more tokens of each lease as valid. Released and retired ones are skipped.")
-      .def("pin", pin, "items"_a, "label"_a, nb::kw_only(), "timeout"_a.none() = 60.0,
+      .def("pin", pin, "items"_any, "label"_any, nb::kw_only(), "timeout"_any = 60.0,
            "Delays reuse of what these owners or leases hold now, until the Pin is released.")
-      .def("check", check, "live"_a = nb::none(), nb::kw_only(), "grace"_a = 1,
+      .def("check", check, "live"_a = nb::none(), nb::kw_only(), "grace"_any = 1,
            "The step check: raises for orphans and zombies, and warns of stalled pins.")
       .def(
           "audit", [](LedgerHandle& self) { self.books.audit(); },
@@ -234,6 +236,8 @@ void bind_ledger(nb::module_& module) {
       .def(
           "digest", [](LedgerHandle& self) { return self.books.digest() >> 1; },
           "A 63-bit hash that is equal on ranks that made the same calls.")
+      .def("_site", [](LedgerHandle& self) { return uint64_t(caller(self)); })
+      .def("_violate", violate, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("fence", fence, "A Fence behind kvpool's device work so far.");
 }
 

@@ -181,14 +181,13 @@ void bind_pools(nb::module_& module) {
                 {to_text(name, "name"), core::Kind::kv, pages, page_size, window, page_bytes},
                 memory);
           },
-          "ledger"_a, "name"_a, "pages"_a, "page_size"_a, "window"_a, "page_bytes"_a,
-          "memory"_a.none())
+          "ledger"_a, "name"_a, "pages"_a, "page_size"_a, "window"_a, "page_bytes"_a, "memory"_any)
       .def(
           "alloc",
           [](KVPoolHandle& self, nb::handle owner, nb::handle tokens) {
             return alloc(self, owner, to_int(tokens, "tokens"), false);
           },
-          "owner"_a, "tokens"_a, "A sequence with room for `tokens`.")
+          "owner"_any, "tokens"_any, "A sequence with room for `tokens`.")
       .def("_copy_layer", copy_layer)
       .def("_copy_packed", copy_packed);
 
@@ -200,13 +199,13 @@ void bind_pools(nb::module_& module) {
             init_units(self, ledger,
                        {to_text(name, "name"), core::Kind::state, slots, 1, 0, slot_bytes}, memory);
           },
-          "ledger"_a, "name"_a, "slots"_a, "slot_bytes"_a, "memory"_a.none())
+          "ledger"_a, "name"_a, "slots"_a, "slot_bytes"_a, "memory"_any)
       .def(
           "alloc",
           [](StatePoolHandle& self, nb::handle owner, bool zero) {
             return alloc(self, owner, 0, zero);
           },
-          "owner"_a, nb::kw_only(), "zero"_a = true,
+          "owner"_any, nb::kw_only(), "zero"_a = true,
           "A state. With `zero=False` it keeps old bytes, for a caller who overwrites them all.")
       .def("_upload_slots", upload_slots);
 
@@ -221,17 +220,18 @@ void bind_pools(nb::module_& module) {
                        {to_text(name, "name"), core::Kind::slot, to_int(slots, "slots")},
                        nb::none());
           },
-          "ledger"_a, nb::kw_only(), "slots"_a, "name"_a)
+          "ledger"_a, nb::kw_only(), "slots"_any, "name"_any)
       .def(
           "alloc",
           [](SlotPoolHandle& self, nb::handle owner) { return alloc(self, owner, 0, false); },
-          "owner"_a, "One slot.");
+          "owner"_any, "One slot.");
 
   exported(nb::class_<StoreHandle, PoolHandle>(module, "BackupStore",
                                                "Host memory for retracted requests.",
                                                collected<PoolHandle>()))
-      .def("__init__", init_store, "ledger"_a, nb::kw_only(), "capacity_bytes"_a, "name"_a = "host")
-      .def("save", save, "owner"_a,
+      .def("__init__", init_store, "ledger"_a, nb::kw_only(), "capacity_bytes"_any,
+           "name"_any = "host")
+      .def("save", save, "owner"_any,
            "Copies the owner's KV and state here, spends those leases and returns a Backup.");
 }
 

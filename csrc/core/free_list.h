@@ -48,6 +48,14 @@ class FreeList {
     }
   }
 
+  // Undoes the latest `take`.
+  void put_back(Units units) {
+    for (size_t i = units.size(); i--; ++size_) {
+      head_ = (head_ ? head_ : capacity_) - 1;
+      ring_[head_] = units[i];
+    }
+  }
+
  private:
   [[gnu::noinline]] int64_t take_to_end(std::vector<Unit>& out) {
     int64_t count = capacity_ - head_;

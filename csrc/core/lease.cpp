@@ -168,7 +168,9 @@ void Ledger::give_up(Lease& lease, int64_t from, int64_t to, Site site) {
 
 void Ledger::Rollback::undo() {
   while (owner_->leases.back() != last_) {
-    ledger_.spend(*owner_->leases.back(), Fate::released, Site::unknown);
+    Lease& lease = *owner_->leases.back();
+    if (lease.kind != Kind::backup) units_of(lease).put_back(lease);
+    ledger_.spend(lease, Fate::released, Site::unknown);
     --ledger_.serial_;
   }
   ledger_.digest_ = before_;

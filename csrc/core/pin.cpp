@@ -125,11 +125,13 @@ Lease& Ledger::begin_drain(Lease& lease, int64_t room, Site site) {
   drain.serial = lease.serial;
   drain.acquired = lease.acquired;
   drain.spent = site;
+  // Which units wait, and when each comes back, decides who gets them next.
+  digest_.mix(drain.serial << 32 ^ room);
   return drain;
 }
 
 void Ledger::end_drain(Lease& drain) {
-  digest_.mix(drain.serial << 32 ^ drain.size());
+  digest_.mix(drain.serial << 32 ^ (drain.saved ? 0 : drain.units[0]));
   if (!drain.saved) return units_of(drain).end_draining(drain);
   store_of(drain).draining_ -= drain.amount();
   store_of(drain).give(*drain.saved);

@@ -44,6 +44,11 @@ class UnitPool final : public Pool {
 
   // Appends units to the lease, which has room for them.
   void take(Lease& lease, int64_t count) { free_.take(count, lease.units); }
+  // Undoes that, so that the next call gets the same units as if this one had not been made.
+  void put_back(Lease& lease) {
+    free_.put_back(lease.held());
+    lease.units.resize(lease.first);
+  }
   // The lease gives up these units, and no pin covers them.
   void drop(const Lease& lease, int64_t from, int64_t to) { free_.give(lease.range(from, to)); }
   void begin_draining(const Lease& drain) { draining_ += drain.size(); }

@@ -15,6 +15,7 @@ enum class Fault : uint8_t {
   zombie,
   uncommitted,
   in_flight,
+  rank_divergence,
   corruption
 };
 

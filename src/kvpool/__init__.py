@@ -32,10 +32,10 @@ from kvpool._native import (
     SlotPool,
     StateLease,
 )
-from kvpool._records import CallSite, Holder, Holding, Usage
+from kvpool._records import Buffer, CallSite, Holder, Holding, Usage
 
 if TYPE_CHECKING:
-    from kvpool import models
+    from kvpool import distributed, models
     from kvpool._kv_pool import KVPool
     from kvpool._specs import KVSpec, StateSpec
     from kvpool._state_pool import StatePool
@@ -46,6 +46,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Backup",
     "BackupStore",
+    "Buffer",
     "CallSite",
     "CorruptionError",
     "DoubleReleaseError",
@@ -77,6 +78,7 @@ __all__ = [
     "Usage",
     "UseAfterReleaseError",
     "ZombieError",
+    "distributed",
     "models",
 ]
 
@@ -89,7 +91,7 @@ _CLASSES = {
     "StateSpec": "_specs",
     "Step": "_tables",
 }
-_MODULES = {"models"}
+_MODULES = {"distributed", "models"}
 
 if not TYPE_CHECKING:
 

@@ -3,10 +3,12 @@
 import functools
 import importlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 
 import torch
+
+from kvpool._records import Buffer
 
 CPU = -1  # the native side's number for the CPU
 
@@ -95,6 +97,17 @@ def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
         if not isinstance(error, torch.OutOfMemoryError) and "allocate" not in str(error):
             raise
         raise MemoryError(f'cannot allocate {size / 2**30:.2f} GiB on "{device}"') from error
+
+
+def buffers(tensors: Iterable[tuple[str, int, torch.Tensor]]) -> list[Buffer]:
+    """From names, layers and tensors of `[units, ...]`. A "meta" pool has none."""
+    described = []
+    for name, layer, tensor in tensors:
+        stride, unit = tensor.stride(0) * tensor.itemsize, tensor[0].nbytes
+        size = (len(tensor) - 1) * stride + unit
+        if not tensor.is_meta:
+            described.append(Buffer(name, layer, tensor.data_ptr(), size, stride, unit))
+    return described
 
 
 def dense(name: str, tensor: object, device: torch.device) -> torch.Tensor:

@@ -9,6 +9,7 @@ from kvpool import _devices, _kv_tensors, _native
 from kvpool._arguments import instance, whole_number
 from kvpool._kv_tensors import Layer, Layout
 from kvpool._native import KVLease, Ledger
+from kvpool._records import Buffer
 from kvpool._specs import KVSpec
 
 
@@ -17,7 +18,7 @@ class KVPool(_native.KVPool):
 
     __module__ = "kvpool"
     # Without a __dict__, looking `alloc` up is quicker.
-    __slots__ = ("_device", "_layers", "_layout", "_page_size", "_pages", "_spec")
+    __slots__ = ("_device", "_layers", "_layout", "_page_size", "_spec")
 
     def __init__(
         self,
@@ -82,7 +83,7 @@ class KVPool(_native.KVPool):
         page_bytes = page_size * spec.bytes_per_token
         super().__init__(ledger, name, pages, page_size, spec.window or 0, page_bytes, memory)
         self._spec, self._layers, self._page_size = spec, layers, page_size
-        self._layout, self._device, self._pages = layout, device, pages
+        self._layout, self._device = layout, device
 
     @property
     def spec(self) -> KVSpec:
@@ -139,6 +140,26 @@ class KVPool(_native.KVPool):
         ]
         self._copy(False, layer, locations, rows)
         return (rows[0].squeeze(1), None) if spec.is_mla else (rows[0], rows[1])
+
+    def buffers(self) -> list[Buffer]:
+        """Where each layer's "keys" and "values", or "latent", lie in memory."""
+        names = ("latent",) if self._spec.is_mla else ("keys", "values")
+        return _devices.buffers(
+            (name, index, tensor)
+            for index, layer in enumerate(self._layers)
+            for name, tensor in zip(names, layer, strict=True)
+        )
+
+    def _gather(self, locations: torch.Tensor) -> torch.Tensor:
+        """These tokens in all layers, as `[tokens, bytes_per_token]`, whatever the layout."""
+        data = locations.new_empty((len(locations), self._spec.bytes_per_token), dtype=torch.uint8)
+        self._copy_packed(False, locations.data_ptr(), len(locations), data.data_ptr(), 0)
+        return data
+
+    def _scatter(self, locations: torch.Tensor, data: torch.Tensor, origins: int = 0) -> None:
+        if data.nbytes != (size := len(locations) * self._spec.bytes_per_token):
+            raise ValueError(f"{len(locations)} tokens must be {size} bytes, got {data.nbytes}")
+        self._copy_packed(True, locations.data_ptr(), len(locations), data.data_ptr(), origins)
 
     def _copy(
         self, scatter: bool, layer: int, locations: torch.Tensor, rows: list[torch.Tensor]

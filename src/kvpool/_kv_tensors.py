@@ -45,7 +45,7 @@ def adopt(
         raise ValueError(
             f"tensors must have an entry for each of {spec.layers} layers, got {len(tensors)}"
         )
-    layers = [_split(spec, entry, page_size) for entry in tensors]
+    layers = [_split(spec, entry, page_size, layout) for entry in tensors]
     first = layers[0][0]
     if layout is None:
         is_hnd = first.shape[1:-1] == (spec.heads, page_size) and spec.heads != page_size
@@ -61,10 +61,14 @@ def adopt(
     return layers, layout
 
 
-def _split(spec: KVSpec, entry: object, page_size: int) -> Layer:
+def _split(spec: KVSpec, entry: object, page_size: int, layout: Layout | None) -> Layer:
     if isinstance(entry, torch.Tensor):
         if spec.is_mla:
             entry = (entry,)
+        elif entry.dim() == 5 and entry.shape[:2] == (2, 2):
+            raise ValueError(
+                "with two pages it is unclear which dimension stacks them: give (keys, values)"
+            )
         elif entry.dim() >= 4 and 2 in entry.shape[:2]:
             entry = entry.unbind(entry.shape.index(2))
     if (
@@ -76,6 +80,8 @@ def _split(spec: KVSpec, entry: object, page_size: int) -> Layer:
         if isinstance(entry, torch.Tensor):
             raise ValueError(f"each layer must be {expected}, got a tensor of {list(entry.shape)}")
         raise TypeError(f"each layer must be {expected}, got {type(entry).__name__}")
+    if layout == "HND" and not spec.is_mla and entry[0].dim() == 3:
+        raise ValueError('tensors of [locations, heads, dim] are "NHD", got layout="HND"')
     return tuple(_paged(spec, tensor.detach(), page_size) for tensor in entry)
 
 

@@ -15,6 +15,20 @@ class Usage(NamedTuple):
     free: int
 
 
+class Buffer(NamedTuple):
+    """One layer's tensor, for an RDMA engine to register. All sizes are in bytes.
+
+    Page or slot `n` is the `unit_bytes` at `address + n * stride`.
+    """
+
+    name: str
+    layer: int
+    address: int
+    size: int
+    stride: int
+    unit_bytes: int
+
+
 class CallSite(NamedTuple):
     """A line of the caller's code. In an error, `role` says what happened there."""
 

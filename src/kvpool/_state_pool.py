@@ -7,6 +7,7 @@ import torch
 from kvpool import _devices, _native
 from kvpool._arguments import instance, whole_number
 from kvpool._native import Ledger, StateLease
+from kvpool._records import Buffer
 from kvpool._specs import StateSpec
 
 
@@ -64,6 +65,14 @@ class StatePool(_native.StatePool):
         slots = torch.empty(len(states), dtype=torch.int32, device=self._device)
         self._upload_slots(states, slots.data_ptr(), len(states))
         return slots
+
+    def buffers(self) -> list[Buffer]:
+        """Where each layer of each tensor lies in memory."""
+        return _devices.buffers(
+            (name, index, layer)
+            for name, tensor in self._tensors.items()
+            for index, layer in enumerate(tensor)
+        )
 
 
 def _plane(layer: torch.Tensor) -> tuple[int, int, int, int, int, int]:

@@ -94,3 +94,12 @@ def test_tensors_that_will_not_do_are_refused_by_reason(ledger, device, spoil, e
     with pytest.raises(error, match=message):
         KVPool.over(ledger, SPEC, tensors, page_size=4)
     assert ledger.digest() == before
+
+
+def test_over_refuses_to_guess_between_two_readings_of_a_tensor(device):
+    ledger, spec = Ledger(), KVSpec(1, 4, 8, dtype=torch.float32)
+    with pytest.raises(ValueError, match="unclear which dimension"):
+        KVPool.over(ledger, spec, [torch.zeros(2, 2, 4, 4, 8, device=device)], page_size=4)
+    by_location = [tuple(torch.zeros(2, 12, 4, 8, device=device))]
+    with pytest.raises(ValueError, match='are "NHD"'):
+        KVPool.over(ledger, spec, by_location, page_size=4, layout="HND")

@@ -4,7 +4,7 @@ import pytest
 import torch
 from memory.contents import holds, same, write_all
 
-from kvpool import BackupStore, KVPool, KVSpec
+from kvpool import BackupStore, KVPool, KVSpec, Ledger
 
 SPEC = KVSpec(2, 3, 8, dtype=torch.float32)
 MLA = KVSpec.mla(2, 8, dtype=torch.float32)

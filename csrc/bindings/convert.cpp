@@ -67,11 +67,18 @@ std::vector<int64_t> to_ints(nb::handle values, const char* name, const char* ex
     source = values.attr("tolist")();
   }
   Items items(source, name, expected);
-  std::vector<int64_t> numbers;
-  numbers.reserve((*items).size());
-  // A member's `__index__` may change the list, so look at it anew each time.
-  for (size_t i = 0; i < (*items).size(); ++i)
-    numbers.push_back(to_int(nb::borrow((*items)[i]), name));
+  std::span<PyObject* const> members = *items;
+  std::vector<int64_t> numbers(members.size());
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    if (PyLong_CheckExact(members[i])) [[likely]] {
+      numbers[i] = to_int(members[i], name);
+      continue;
+    }
+    numbers[i] = to_int(nb::borrow(members[i]), name);
+    members = *items;  // its `__index__` may have changed the list
+    if (members.size() != numbers.size())
+      core::bad_argument(name, " changed while it was being read");
+  }
   return numbers;
 }
 

@@ -10,10 +10,13 @@ namespace kvpool::bindings {
 
 [[gnu::noinline]] int64_t to_int_slowly(nb::handle value, const char* name);
 inline int64_t to_int(nb::handle value, const char* name) {
-  if (PyLong_CheckExact(value.ptr())) [[likely]] {
-    int overflow;
-    int64_t number = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
-    if (!overflow) return number;
+  auto* number = reinterpret_cast<PyLongObject*>(value.ptr());
+  if (PyLong_CheckExact(number)) [[likely]] {  // nearly all have one digit, of 30 bits
+#if PY_VERSION_HEX < 0x030C0000
+    if (size_t(Py_SIZE(number)) <= 1) return Py_SIZE(number) * int64_t(number->ob_digit[0]);
+#else
+    if (PyUnstable_Long_IsCompact(number)) return PyUnstable_Long_CompactValue(number);
+#endif
   }
   return to_int_slowly(value, name);
 }

@@ -98,6 +98,25 @@ void rollback(KVLease& self) {
   self.ledger().books.truncate(*self.record, self.record->committed, site);
 }
 
+nb::object fork(LeaseHandle& self, nb::handle owner_object, nb::handle tokens_object) {
+  LedgerHandle& ledger = self.ledger();
+  core::Site site = caller(ledger);
+  OwnerHandle& owner = to_owner(owner_object);
+  std::optional<int64_t> tokens;
+  if (!tokens_object.is_none()) tokens = to_int(tokens_object, "tokens");
+  report_drops(ledger);
+  owner.keep_pool(*self.record->pool);
+  core::Lease* child = ledger.books.fork(*self.record, *owner.record, tokens, site);
+  return child ? wrap(child) : exhausted(ledger);
+}
+
+nb::object skip_to_window(KVLease& self, int64_t tokens) {
+  LedgerHandle& ledger = self.ledger();
+  core::Site site = caller(ledger);
+  report_drops(ledger);
+  return ledger.books.skip_to_window(*self.record, tokens, site) ? nb::none() : exhausted(ledger);
+}
+
 std::pair<int64_t, std::optional<int64_t>> to_range(nb::handle start, nb::handle stop) {
   return {to_int(start, "start"), stop.is_none() ? std::optional<int64_t>() : to_int(stop, "stop")};
 }
@@ -167,6 +186,9 @@ void bind_leases(nb::module_& module) {
       .def("commit", commit, "n"_any = nb::none(), "Marks `n` more tokens, or all, as valid.")
       .def("truncate", truncate, "tokens"_any, "Cuts it to `tokens`, not below `committed`.")
       .def("rollback", rollback, "Cuts it to `committed`.")
+      .def("fork", fork, "owner"_any, "tokens"_a = nb::none(),
+           "A sequence of that many committed tokens, or all. Whole pages are shared.")
+      .def("_skip_to_window", skip_to_window)
       .def("committed_pages", committed_pages, "start"_any = 0, "stop"_a = nb::none(),
            "The pages of a range of committed tokens, for a transfer.")
       .def("locations", locations, "start"_any = 0, "stop"_a = nb::none(),
@@ -177,6 +199,9 @@ void bind_leases(nb::module_& module) {
       .def_prop_ro(
           "committed", [](StateLease& self) { return read(self).committed; },
           "The tokens that it has consumed.")
+      .def(
+          "fork", [](StateLease& self, nb::handle owner) { return fork(self, owner, nb::none()); },
+          "owner"_any, "A copy of the state, in a slot of its own.")
       .def("commit", commit, "n"_any, "Records that it has consumed `n` more tokens.");
 
   bind_lease<core::Kind::slot>(module, "SlotLease", "One numbered thing.")

@@ -14,5 +14,6 @@ NB_MODULE(_native, module) {
   bind_pin(module);
   bind_ledger(module);
   bind_pools(module);
+  bind_prefix_cache(module);
   bind_tables(module);
 }

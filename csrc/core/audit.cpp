@@ -2,6 +2,7 @@
 #include <map>
 
 #include "core/ledger.h"
+#include "core/prefix_tree.h"
 
 namespace kvpool::core {
 
@@ -64,25 +65,78 @@ class Auditor {
     for (auto [owner, count] : pins) expect(owner->pins == count, "an owner counts its pins");
   }
 
+  struct Tally {
+    uint32_t holders = 0, drains = 0;
+    bool shared = false, alone = false;
+  };
+
   void count(const UnitPool& pool) {
     pool_ = &pool;
-    std::vector<bool> seen(pool.capacity + 1);
-    auto see = [&](Unit unit) {
+    std::vector<Tally> tallies(pool.capacity + 1);
+    auto see = [&](Unit unit, bool shared) -> Tally& {
       expect(unit >= 1 && unit <= pool.capacity, "units are numbered from 1 to the capacity");
-      expect(!seen[unit], "a unit is in one place only");
-      seen[unit] = true;
+      Tally& tally = tallies[unit];
+      expect(!tally.alone && (shared || !tally.shared),
+             "a unit that is not shared is in one place");
+      expect(shared || !pool.sharing.entry(unit), "only shared units are cached");
+      (shared ? tally.shared : tally.alone) = true;
+      return tally;
     };
-    Usage counted{pool.capacity, 0, 0, 0, pool.free_.size()};
-    for (int64_t i = 0; i < pool.free_.size(); ++i) see(pool.free_[i]);
+    for (int64_t i = 0; i < pool.free(); ++i) see(pool.free_[i], false);
     for (const Lease* lease : records_[pool.index]) {
-      for (Unit unit : lease->held()) see(unit);
-      (lease->live() ? counted.held : counted.draining) += lease->amount();
-      if (!lease->live()) continue;
-      expect(lease->size() == pool.units_for(lease->tokens),
-             "a lease has the pages for its length");
-      expect(pool.kind != Kind::kv || lease->committed <= lease->tokens, "commits have room");
+      for (int64_t i = lease->first; i < lease->size(); ++i) {
+        Tally& tally = see(lease->units[i], i < lease->shared);
+        ++(lease->live() ? tally.holders : tally.drains);
+      }
+      if (lease->live()) check_lengths(pool, *lease);
     }
+
+    Usage counted{pool.capacity, 0, 0, 0, pool.free()};
+    std::map<const CacheEntry*, int64_t> idle;
+    for (Unit unit = 1; unit <= pool.capacity; ++unit) {
+      auto [holders, drains, shared, alone] = tallies[unit];
+      const CacheEntry* entry = pool.sharing.entry(unit);
+      if (shared || entry) {
+        auto count = pool.sharing.counts_[unit];
+        expect(count.holders == holders && count.drains == drains,
+               "a shared unit counts its holders");
+      }
+      if (entry) idle[entry] += !holders && !drains;
+      counted.held += holders != 0;
+      counted.draining += !holders && drains;
+      counted.cached += !holders && !drains && entry;
+    }
+    check_cache(pool, idle);
     compare(pool, counted);
+  }
+
+  void check_lengths(const UnitPool& pool, const Lease& lease) const {
+    expect(lease.size() == pool.units_for(lease.tokens), "a lease has the pages for its length");
+    if (pool.kind != Kind::kv) return;
+    expect(lease.committed <= lease.tokens, "committed tokens have room");
+    expect(lease.shared <= pool.whole_pages(lease.committed), "only committed pages are shared");
+    expect(std::ranges::count(lease.range(0, lease.first), 0) == lease.first,
+           "pages behind the window read as 0");
+  }
+
+  void check_cache(const UnitPool& pool, const std::map<const CacheEntry*, int64_t>& idle) const {
+    std::map<const CacheEntry*, size_t> recency;
+    for (const CacheEntry& entry : pool.sharing.recency_) {
+      expect(entry.idle > 0 && idle.contains(&entry),
+             "only entries with idle units await eviction");
+      recency.emplace(&entry, recency.size());
+    }
+    for (auto [entry, count] : idle) {
+      expect(entry->idle == count && recency.contains(entry) == (count > 0),
+             "idle units can be evicted");
+      for (Unit unit : entry->units) {
+        expect(unit ? pool.sharing.entry(unit) == entry : pool.window != 0,
+               "an entry knows its units");
+      }
+      auto above = recency.find(&entry->node->parent->entries[pool.sharing.entry_index]);
+      if (!pool.sharing.needs_ancestors || !count || above == recency.end()) continue;
+      expect(above->second > recency[entry], "a page is evicted before the pages that it needs");
+    }
   }
 
   void count(const Store& store) {

@@ -19,7 +19,7 @@ Lease* Ledger::alloc(Owner& owner, const Want& want, Site site) {
   int64_t count = pool.units_for(want.tokens);
   require_open(owner, pool, count, site);
   if (count > pool.available()) [[unlikely]] {
-    shortage_ = {&pool, count, pool.available(), pool.draining_, count > pool.capacity};
+    refuse(pool, count, 0);
     return nullptr;
   }
   Rollback rollback(*this, owner);
@@ -129,6 +129,7 @@ Lease& Ledger::issue(Owner& owner, Pool& pool, int64_t room, Site site) {
   Lease& lease = blank(owner, pool, room);
   lease.refs = 1;  // the books' own, until it is spent
   lease.serial = ++serial_;
+  lease.epoch = pool.epoch;
   lease.acquired = site;
   lease.since = now(CLOCK_MONOTONIC_COARSE);
   owner.leases.push_back(lease);

@@ -85,6 +85,12 @@ void Ledger::named_twice(const Lease& lease) {
   bad_argument("a batch may name a lease only once, but the ", describe(lease), " came twice");
 }
 
+bool Ledger::refuse(UnitPool& pool, int64_t wanted, int64_t kept) {
+  shortage_ = {&pool, wanted, pool.available(), pool.usage().draining,
+               wanted + kept > pool.capacity};
+  return false;
+}
+
 bool Ledger::refuse() {
   shortage_ = demands_.shortage();
   return false;

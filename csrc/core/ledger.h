@@ -50,6 +50,13 @@ class Ledger {
   void commit(std::span<Lease* const> leases, Counts tokens, Site site);
   void truncate(Lease& seq, int64_t tokens, Site site);
 
+  // window.cpp: gives a sequence room for the last window of `tokens` alone, to receive it into.
+  // The tokens before that count as committed and given up.
+  bool skip_to_window(Lease& seq, int64_t tokens, Site site);
+
+  // fork.cpp: a sequence's committed tokens (by default all), or a copy of a state
+  Lease* fork(Lease& parent, Owner& owner, std::optional<int64_t> tokens, Site site);
+
   // pin.cpp: work in flight
   Ref<Pin> pin(std::span<const Pinnable> items, std::string label, double timeout, Site site);
   void release(Pin& pin, Site site);
@@ -93,10 +100,12 @@ class Ledger {
     }
   }
 
-  void* handle = nullptr;  // the front end's object for this ledger
+  int64_t prefix_tokens = 0, prefix_hit_tokens = 0;  // asked of its caches, and found
+  void* handle = nullptr;                            // the front end's object for this ledger
 
  private:
   friend class Auditor;
+  friend class PrefixCache;
   friend void dispose(Lease* lease);
   class Rollback;
 
@@ -113,6 +122,7 @@ class Ledger {
   void spend(Lease& lease, Fate fate, Site site);
   void give_up(Lease& lease, int64_t from, int64_t to, Site site);
   bool refuse();
+  [[gnu::noinline]] bool refuse(UnitPool& pool, int64_t wanted, int64_t kept);
 
   void give_up_pinned(Lease& lease, int64_t from, int64_t to, Site site);
   Lease& begin_drain(Lease& lease, int64_t room, Site site);
@@ -120,6 +130,7 @@ class Ledger {
   void unpin(Pin& pin, Site site);
 
   void discard(Lease& backup, Site site);
+  void slide(Lease& seq, int64_t first, Site site);
   bool short_of_pages(std::span<Lease* const> seqs, Counts tokens);
 
   void lose(Owner& owner, Loss loss, Site site);

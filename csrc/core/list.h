@@ -17,6 +17,13 @@ class List {
     back_ = &item;
   }
 
+  void insert_after(T& before, T& item) {
+    item.prev = &before;
+    item.next = before.next;
+    (before.next ? before.next->prev : back_) = &item;
+    before.next = &item;
+  }
+
   void remove(T& item) {
     (item.prev ? item.prev->next : front_) = item.next;
     (item.next ? item.next->prev : back_) = item.prev;

@@ -29,6 +29,7 @@ class Pool {
   const char* const noun;  // of one unit
   const std::string name;
   uint64_t index = 0;      // in order of creation
+  uint64_t epoch = 0;      // of its prefix cache
   void* handle = nullptr;  // the front end's object for this pool, while there is one
 };
 

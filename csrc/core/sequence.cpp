@@ -62,11 +62,13 @@ std::vector<int64_t> locations(const Lease& seq, int64_t start, std::optional<in
 bool Ledger::extend(std::span<Lease* const> seqs, Counts tokens, Site site) {
   uint64_t batch = begin_batch();
   demands_.clear();
+  bool windows = false;
   for (size_t i = 0; i < seqs.size(); ++i) {
     Lease& seq = *seqs[i];
     require_once(seq, batch);
     require_live(seq, "extended", site);
     require_count("n", tokens[i]);
+    windows |= units_of(seq).window != 0;
     if (int64_t pages = pages_lacking(seq, tokens[i])) {
       demands_.add(units_of(seq), pages);
       if (pages <= units_of(seq).capacity) make_room(seq, pages);
@@ -74,17 +76,15 @@ bool Ledger::extend(std::span<Lease* const> seqs, Counts tokens, Site site) {
   }
   if (!demands_.met() && short_of_pages(seqs, tokens)) return refuse();
 
+  for (size_t i = 0; windows && i < seqs.size(); ++i) {
+    if (tokens[i]) slide(*seqs[i], units_of(*seqs[i]).window_start(seqs[i]->committed), site);
+  }
   for (size_t i = 0; i < seqs.size(); ++i) {
     Lease& seq = *seqs[i];
     take(seq, pages_lacking(seq, tokens[i]));
     seq.tokens += tokens[i];
     digest_.mix(seq.serial << 24 ^ seq.tokens);
   }
-  return true;
-}
-
-bool Ledger::short_of_pages(std::span<Lease* const> seqs, Counts) {
-  for (Lease* seq : seqs) demands_.of(units_of(*seq)).kept += seq->amount();
   return true;
 }
 

@@ -19,8 +19,47 @@ UnitPool::UnitPool(Ledger& ledger, const PoolShape& shape, bool reuse_last)
       window(within("window", shape.window, 0, kMaxCount)),
       unit_bytes(within("the bytes of one unit", shape.unit_bytes, 0, kMaxCount / capacity)),
       memory(shape.memory),
+      sharing(capacity),
       free_(capacity, reuse_last),
       shift_(std::has_single_bit(uint64_t(page_size)) ? std::countr_zero(uint64_t(page_size))
                                                       : -1) {}
+
+void UnitPool::drop_shared(const Lease& lease, int64_t from, int64_t to) {
+  int64_t own = std::min(lease.shared, to);
+  give(lease.range(own, to));
+  give(sharing.drop(lease.range(from, own)));
+}
+
+void UnitPool::put_back(Lease& lease) {
+  int64_t own = std::max(lease.first, lease.shared);
+  free_.put_back(lease.range(own, lease.size()));
+  lease.units.resize(own);
+}
+
+void UnitPool::begin_draining(const Lease& drain) {
+  draining_ += drain.size() - drain.shared;
+  sharing.begin_draining(drain.range(0, drain.shared));
+}
+
+void UnitPool::end_draining(const Lease& drain) {
+  draining_ -= drain.size() - drain.shared;
+  give(drain.range(drain.shared, drain.size()));
+  give(sharing.end_draining(drain.range(0, drain.shared)));
+}
+
+void UnitPool::share(Lease& lease, int64_t count) {
+  int64_t from = std::max(lease.first, lease.shared);
+  if (from >= count) return;
+  sharing.prepare(/*for_cache=*/false);
+  sharing.begin(lease.range(from, count));
+  lease.shared = count;
+}
+
+void UnitPool::claim(CacheEntry& entry, Lease& state) {
+  state.units.push_back(entry.units[0]);
+  sharing.uncache(entry, entry.units);
+  entry.units.clear();
+  ++evicted;
+}
 
 }  // namespace kvpool::core

@@ -141,6 +141,14 @@ class KVPool(_native.KVPool):
         self._copy(False, layer, locations, rows)
         return (rows[0].squeeze(1), None) if spec.is_mla else (rows[0], rows[1])
 
+    def move(self, dst: torch.Tensor, src: torch.Tensor) -> None:
+        """Copies the tokens at `src` to `dst` in all layers, as if all were read before any is
+        written. It lines up the accepted branch of a tree of drafts."""
+        dst, src = self._locations("dst", dst), self._locations("src", src)
+        if len(dst) != len(src):
+            raise ValueError(f"dst and src must be equally long, got {len(dst)} and {len(src)}")
+        self._scatter(dst, self._gather(src), origins=src.data_ptr())
+
     def buffers(self) -> list[Buffer]:
         """Where each layer's "keys" and "values", or "latent", lie in memory."""
         names = ("latent",) if self._spec.is_mla else ("keys", "values")

@@ -1,0 +1,67 @@
+#include "bindings/token_ids.h"
+
+#include <cstring>
+
+#include "bindings/convert.h"
+
+namespace kvpool::bindings {
+
+TokenIdsArgument::TokenIdsArgument(nb::handle given) {
+  constexpr const char* expected = "a list of ints, or an integer array";
+  nb::object ids = nb::borrow(given);
+  if (PyUnicode_Check(ids.ptr())) wrong_type("token_ids", expected, ids);
+  bool is_list = PyList_Check(ids.ptr()) || PyTuple_Check(ids.ptr());
+  if (!is_list && !PyObject_CheckBuffer(ids.ptr()) &&
+      nb::hasattr(ids, "is_cpu")) {  // a torch tensor
+    ids = (nb::cast<bool>(ids.attr("is_cpu")) ? ids : ids.attr("cpu")()).attr("numpy")();
+  }
+  if (is_list || !PyObject_CheckBuffer(ids.ptr())) {
+    ids_ = copy_ = to_ints(ids, "token_ids", expected);
+    return;
+  }
+  if (PyObject_GetBuffer(ids.ptr(), &buffer_, PyBUF_RECORDS_RO) < 0) throw nb::python_error();
+  read_buffer();
+}
+
+void TokenIdsArgument::read_buffer() {
+  if (buffer_.ndim != 1)
+    core::bad_argument("token_ids must have one dimension, got ", buffer_.ndim);
+  std::string_view format = buffer_.format ? buffer_.format : "B";
+  if (format.size() == 2 && std::strchr("@=<", format[0])) format.remove_prefix(1);
+  bool is_signed = format.size() == 1 && std::strchr("bhilqn", format[0]);
+  if (!is_signed && !(format.size() == 1 && std::strchr("BHILQN", format[0]))) {
+    throw nb::type_error(core::text("token_ids must be integers in this machine's byte order, got "
+                                    "an array of the format ",
+                                    core::quoted(format))
+                             .c_str());
+  }
+  switch (buffer_.itemsize) {
+    case 1:
+      return is_signed ? widen<int8_t>() : widen<uint8_t>();
+    case 2:
+      return is_signed ? widen<int16_t>() : widen<uint16_t>();
+    case 4:
+      return is_signed ? widen<int32_t>() : widen<uint32_t>();
+  }
+  if (!PyBuffer_IsContiguous(&buffer_, 'C') || uintptr_t(buffer_.buf) % 8) return widen<int64_t>();
+  ids_ = {static_cast<const int64_t*>(buffer_.buf), size_t(buffer_.len / 8)};
+}
+
+template <class T>
+void TokenIdsArgument::widen() {
+  Py_ssize_t count = buffer_.len / buffer_.itemsize;
+  Py_ssize_t stride = buffer_.strides ? buffer_.strides[0] : buffer_.itemsize;
+  if (stride == sizeof(T) && uintptr_t(buffer_.buf) % sizeof(T) == 0) {
+    copy_.assign(static_cast<const T*>(buffer_.buf), static_cast<const T*>(buffer_.buf) + count);
+  } else {
+    copy_.resize(count);
+    for (Py_ssize_t i = 0; i < count; ++i) {
+      T value;
+      std::memcpy(&value, static_cast<const char*>(buffer_.buf) + i * stride, sizeof(T));
+      copy_[i] = value;
+    }
+  }
+  ids_ = copy_;
+}
+
+}  // namespace kvpool::bindings

@@ -1,0 +1,244 @@
+#include "core/prefix_cache.h"
+
+namespace kvpool::core {
+namespace {
+
+int64_t common_page_size(const std::vector<UnitPool*>& pools) {
+  const UnitPool* first = nullptr;
+  int states = 0;
+  for (const UnitPool* pool : pools) {
+    pools[0]->ledger->require_mine(pool->ledger, "pool");
+    if (pool->evictor || std::ranges::count(pools, pool) > 1) {
+      bad_argument("a pool can be in one prefix cache, once, and ", quoted(pool->name),
+                   " already is");
+    }
+    if (pool->kind == Kind::slot) bad_argument("a slot pool has nothing to cache");
+    states += pool->kind == Kind::state;
+    if (pool->kind != Kind::kv) continue;
+    if (!first) first = pool;
+    if (pool->page_size != first->page_size) {
+      bad_argument("the pools must have one page size, got ", first->page_size, " in ",
+                   quoted(first->name), " and ", pool->page_size, " in ", quoted(pool->name));
+    }
+  }
+  if (!first) bad_argument("a prefix cache needs at least one KV pool, got none");
+  if (states > 1) bad_argument("a prefix cache takes at most one state pool, got ", states);
+  return first->page_size;
+}
+
+int64_t pages_of(std::span<PrefixTree::Step> path) { return path.empty() ? 0 : path.back().to(); }
+
+void shorten(std::span<PrefixTree::Step>& path, int64_t pages) {
+  while (!path.empty() && path.back().from >= pages) path = path.first(path.size() - 1);
+  if (!path.empty()) path.back().pages = pages - path.back().from;
+}
+
+}  // namespace
+
+PrefixCache::PrefixCache(std::vector<UnitPool*> pools)
+    : tree_(pools, common_page_size(pools)), ledger_(*pools[0]->ledger) {
+  for (UnitPool* pool : pools) states_ = pool->kind == Kind::state ? pool : states_;
+}
+
+bool PrefixCache::match(Owner& owner, TokenIds ids, const std::string& salt,
+                        std::vector<Ref<Lease>>& out, Site site) {
+  ledger_.require_mine(owner.ledger, "owner");
+  if (owner.ended()) used_after_end(owner, "acquire a cached prefix", site);
+  if (states_ && !states_->available()) return ledger_.refuse(*states_, 1, 0);
+
+  Path path = servable(ids, salt);
+  if (!path.empty()) path.back().node = &tree_.split(*path.back().node, path.back().pages);
+  out.resize(tree_.pools.size());
+  Ledger::Rollback rollback(ledger_, owner);
+  ledger_.digest_.mix(path.empty() ? 0 : path.back().node->serial);
+  for (size_t i = 0; i < out.size(); ++i) {
+    out[i] = tree_.pools[i] == states_ ? &copy_checkpoint(owner, path, site)
+                                       : &share_pages(owner, i, path, site);
+  }
+  rollback.dismiss();
+  ledger_.prefix_tokens += std::ssize(ids);
+  ledger_.prefix_hit_tokens += pages_of(path) * tree_.page_size;
+  return true;
+}
+
+int64_t PrefixCache::peek(TokenIds ids, const std::string& salt) {
+  return pages_of(servable(ids, salt)) * tree_.page_size;
+}
+
+// Each pool shortens the path to what it can serve, until all agree.
+PrefixCache::Path PrefixCache::servable(TokenIds ids, const std::string& salt) {
+  Path path = tree_.walk(ids, std::max<int64_t>(std::ssize(ids) - 1, 0) / tree_.page_size, salt);
+  for (int64_t before = -1; !path.empty() && before != pages_of(path);) {
+    before = pages_of(path);
+    for (size_t i = 0; i < tree_.pools.size(); ++i) {
+      const UnitPool& pool = *tree_.pools[i];
+      if (pool.kind == Kind::state) {
+        auto ends_in_checkpoint = [&](const PrefixTree::Step& step) {
+          return step.pages == step.node->pages && !step.node->entries[i].units.empty();
+        };
+        while (!path.empty() && !ends_in_checkpoint(path.back()))
+          path = path.first(path.size() - 1);
+      } else if (pool.window) {
+        int64_t first = pool.window_start(pages_of(path) * pool.page_size);
+        scratch_.clear();
+        copy_pages(path, i, first, scratch_);
+        auto missing = std::ranges::find(scratch_, 0);
+        if (missing != scratch_.end()) shorten(path, first + (missing - scratch_.begin()));
+      }
+    }
+  }
+  return path;
+}
+
+void PrefixCache::copy_pages(Path path, size_t pool, int64_t from, std::vector<Unit>& out) const {
+  auto step = std::ranges::upper_bound(path, from, {}, &PrefixTree::Step::to);
+  for (; step != path.end(); ++step) {
+    auto units = step->node->entries[pool].units.begin();
+    out.insert(out.end(), units + std::max<int64_t>(from - step->from, 0), units + step->pages);
+  }
+}
+
+Lease& PrefixCache::share_pages(Owner& owner, size_t index, Path path, Site site) {
+  UnitPool& pool = *tree_.pools[index];
+  Lease& seq = ledger_.issue(owner, pool, pages_of(path), site);
+  seq.tokens = seq.committed = pages_of(path) * pool.page_size;
+  seq.first = pool.window_start(seq.tokens);
+  seq.shared = pages_of(path);
+  seq.units.resize(seq.first);
+  copy_pages(path, index, seq.first, seq.units);
+  pool.sharing.hold(seq.held());
+  return seq;
+}
+
+Lease& PrefixCache::copy_checkpoint(Owner& owner, Path path, Site site) {
+  if (path.empty()) return ledger_.acquire(owner, {states_}, site);
+  CacheEntry& entry = path.back().node->entries[states_->sharing.entry_index];
+  Unit checkpoint = entry.units[0];
+  Lease& state = ledger_.issue(owner, *states_, 1, site);
+  state.committed = pages_of(path) * tree_.page_size;
+  if (states_->available() == 1) {
+    // The checkpoint's slot is the only one to be had, so the request gets it, bytes and all.
+    states_->claim(entry, state);
+    ledger_.digest_.mix(checkpoint);
+    return state;
+  }
+  states_->sharing.touch(entry);  // so that another is evicted
+  ledger_.take(state, 1);
+  if (states_->memory) states_->memory->copy(state.units[0], checkpoint);
+  return state;
+}
+
+void PrefixCache::insert(std::span<Lease* const> given, TokenIds ids, Lease* checkpoint,
+                         const std::string& salt, Site site) {
+  std::vector<Lease*> seqs = by_pool(given, std::ssize(ids), site);
+  if (checkpoint) require_checkpoint(*checkpoint, std::ssize(ids), site);
+  auto is_old = [](const Lease* lease) { return lease && lease->epoch != lease->pool->epoch; };
+  bool old = is_old(checkpoint) || std::ranges::any_of(seqs, is_old);
+  int64_t pages = old ? 0 : std::ssize(ids) / tree_.page_size;
+
+  Path path = tree_.walk(ids, pages, salt);
+  for (size_t i = 0; i < seqs.size(); ++i) {
+    if (seqs[i]) require_uncached(*seqs[i], i, path, pages);
+  }
+  int64_t known = pages_of(path);
+  PrefixNode* last = path.empty() ? nullptr : path.back().node;
+  if (last && (known < pages || checkpoint)) {
+    last = path.back().node = &tree_.split(*last, path.back().pages);
+  }
+  if (known < pages) {
+    last = &tree_.grow(last, ids.first(pages * tree_.page_size).subspan(known * tree_.page_size),
+                       salt);
+  }
+  for (size_t i = 0; i < seqs.size() && last; ++i) {
+    if (!seqs[i]) continue;
+    if (tree_.pools[i]->window) {
+      for (PrefixTree::Step step : path) adopt_pages(*seqs[i], i, step, step.from);
+    }
+    if (known < pages) adopt_pages(*seqs[i], i, {last, pages - last->pages, last->pages}, known);
+    tree_.pools[i]->sharing.touch(last->entries[i]);
+    ledger_.digest_.mix(seqs[i]->serial << 32 ^ pages);
+    ledger_.digest_.mix(last->serial << 32 ^ known);
+  }
+  if (checkpoint) {
+    if (CacheEntry* entry = last ? &last->entries[states_->sharing.entry_index] : nullptr) {
+      if (entry->units.empty()) {
+        entry->units = checkpoint->units;
+        states_->share(*checkpoint, 1);
+        states_->sharing.cache(entry->units[0], *entry);
+      }
+      states_->sharing.touch(*entry);
+    }
+    ledger_.spend(*checkpoint, Fate::cached, site);
+  }
+  tree_.prune(last);
+}
+
+// Gives a node those of the sequence's pages, from `from` on, that it lacks.
+void PrefixCache::adopt_pages(Lease& seq, size_t index, PrefixTree::Step step, int64_t from) {
+  UnitPool& pool = *tree_.pools[index];
+  CacheEntry& entry = step.node->entries[index];
+  from = std::max(from, seq.first);
+  if (from >= step.to()) return;
+  pool.share(seq, step.to());
+  entry.missing = std::min(entry.missing, from - step.from);
+  for (int64_t page = from; page < step.to(); ++page) {
+    Unit& kept = entry.units[page - step.from];
+    if (!kept) pool.sharing.cache(kept = seq.units[page], entry);
+  }
+}
+
+std::vector<Lease*> PrefixCache::by_pool(std::span<Lease* const> given, int64_t tokens,
+                                         Site site) const {
+  std::vector<Lease*> seqs(tree_.pools.size());
+  size_t expected = seqs.size() - (states_ != nullptr);
+  if (given.size() != expected) {
+    bad_argument("seqs must have one sequence for each of the cache's ", expected,
+                 " KV pools, got ", given.size());
+  }
+  for (Lease* seq : given) {
+    require_live(*seq, "cached", site);
+    auto pool = std::ranges::find(tree_.pools, seq->pool);
+    if (pool == tree_.pools.end() || std::exchange(seqs[pool - tree_.pools.begin()], seq)) {
+      bad_argument("seqs must have one sequence for each of the cache's KV pools, got ",
+                   pool == tree_.pools.end() ? "one of another pool, " : "two of ",
+                   quoted(seq->pool->name));
+    }
+    if (tokens > seq->committed) not_committed(*seq, tokens, "cached", site);
+  }
+  return seqs;
+}
+
+void PrefixCache::require_checkpoint(const Lease& state, int64_t tokens, Site site) const {
+  require_live(state, "cached", site);
+  if (state.pool != states_) {
+    bad_argument("checkpoint must be from the cache's state pool, got one of ",
+                 quoted(state.pool->name));
+  }
+  if (state.holds) still_in_flight(state, "cached", site);
+  if (state.committed != tokens || tokens % tree_.page_size) {
+    bad_argument("a checkpoint must have consumed exactly the ", tokens, " tokens, and they must ",
+                 "be a multiple of the page size, ", tree_.page_size, "; it has consumed ",
+                 state.committed);
+  }
+}
+
+// A page under two keys would mean that one of them lies about its tokens, or crosses a salt.
+void PrefixCache::require_uncached(const Lease& seq, size_t index, Path path, int64_t pages) const {
+  const Sharing& sharing = tree_.pools[index]->sharing;
+  auto step = path.begin();
+  for (int64_t page = seq.first; page < std::min(pages, seq.shared); ++page) {
+    while (step != path.end() && step->to() <= page) ++step;
+    const CacheEntry* entry = sharing.entry(seq.units[page]);
+    if (entry && (step == path.end() || entry->node != step->node)) {
+      bad_argument("the ", describe(seq),
+                   " are already cached under other token ids or another salt");
+    }
+  }
+}
+
+void PrefixCache::clear() {
+  tree_.clear();
+  for (UnitPool* pool : tree_.pools) ledger_.digest_.mix(++pool->epoch);
+}
+
+}  // namespace kvpool::core

@@ -62,6 +62,11 @@ def test_a_wrong_byte_is_a_failing_exit(capsys, monkeypatch):
         ("--limit 999999999", "1,000,000 at most"),
         ("--device tpu", "expected cpu, meta or cuda:N"),
         ("--device cuda:99", "cuda"),
+        ("--device cuda:99 --ranks 2", "cuda"),
+        ("--pipeline", "needs --ranks of 2 or more"),
+        ("--disaggregate --ranks 2", "cannot be combined"),
+        ("--bug paused-batch --ranks 2", "runs in one process"),
+        ("--bug forgotten-abort --faults 0 --limit 2", "nothing in this run set off"),
     ],
 )
 def test_a_mistake_gets_its_cause_and_no_traceback(capsys, monkeypatch, tmp_path, args, cause):

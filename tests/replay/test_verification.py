@@ -3,7 +3,6 @@
 import pytest
 
 from kvpool._replay.batch import Batch
-from kvpool._replay.request import FORWARD_FAILED
 
 
 def sabotage(replay, action, *, step=6):
@@ -76,8 +75,7 @@ def test_trusting_the_other_rows_of_a_failed_forward_fails_the_run(small):
     replay = small([(3, 20), (3, 20)])
     scheduler = replay.scheduler
 
-    def carry_on(batch, error):
-        scheduler.end(error.culprit, FORWARD_FAILED)
+    def carry_on(batch):
         [other] = scheduler.running
         replay.pools.ledger.commit([*other.seqs, *other.states], 1)
 

@@ -12,9 +12,18 @@ from kvpool._cli.errors import UsageError, blaming_input
 from kvpool._replay.units import format_bytes
 
 if TYPE_CHECKING:
-    from kvpool._replay.run import Replay
+    from kvpool._replay.job import Job
 
 _MAX_GENERATED = 10**6
+_RANK_BUG = "unvoted-abort"
+_BUGS = (
+    "forgotten-abort",
+    "double-release",
+    "skipped-teardown",
+    _RANK_BUG,
+    "forgotten-backup",
+    "paused-batch",
+)
 
 
 def add_parser(commands: Commands) -> argparse.ArgumentParser:
@@ -23,7 +32,7 @@ def add_parser(commands: Commands) -> argparse.ArgumentParser:
         help="run a request trace through the reference scheduler",
         description="Runs a request trace through the reference scheduler on real pools. With no "
         "arguments: a small hybrid model and a generated workload, with faults.",
-        epilog="Exit status: 0 clean, 1 a leak, violation or wrong byte, 2 bad input.",
+        epilog="Exit status: 0 clean, 1 a leak, violation, wrong byte or crash, 2 bad input.",
     )
     add = parser.add_argument
     add("trace", nargs="?", metavar="TRACE", help="Mooncake JSONL or Azure CSV, plain or gzipped")
@@ -82,6 +91,20 @@ def add_parser(commands: Commands) -> argparse.ArgumentParser:
         metavar="N",
         help="simulated rate for a step's tokens, on top of --step-ms (default: 100000)",
     )
+    add(
+        "--ranks",
+        type=between(1, 64),
+        metavar="N",
+        help="run N tensor-parallel processes, each with --memory (default: 1)",
+    )
+    add("--pipeline", action="store_true", help="make the ranks the stages of a pipeline")
+    add("--disaggregate", action="store_true", help="run a prefill and a decode process")
+    add(
+        "--bug",
+        choices=_BUGS,
+        metavar="NAME",
+        help=f"put a known bug into the scheduler, to see its error: {', '.join(_BUGS)}",
+    )
     add("--json", action="store_true", help="print the summary as JSON")
     return parser
 
@@ -89,14 +112,25 @@ def add_parser(commands: Commands) -> argparse.ArgumentParser:
 def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
+    from kvpool._replay.processes import SetupError, run_processes
     from kvpool._replay.report import render
 
     _fill_defaults(args)
+    _check_modes(args)
     # torch reports a missing GPU or a failed allocation as a RuntimeError.
     with blaming_input(ValueError, RuntimeError, MemoryError):
-        replay = _prepare(args)
-    with tqdm(total=len(replay.trace), unit=" requests", leave=False, disable=None) as bar:
-        summary = replay.run(bar.update)
+        job = _prepare(args)
+        replay = job.replay(0) if job.processes == 1 else None
+    with tqdm(total=len(job.trace), unit=" requests", leave=False, disable=None) as bar:
+        try:
+            summary = replay.run(bar.update) if replay else run_processes(job, bar.update)
+        except SetupError as refusal:
+            raise UsageError(str(refusal)) from None
+    if args.bug and summary.ok:
+        raise UsageError(
+            f"nothing in this run set off --bug {args.bug}: raise --faults or --limit, "
+            "or lower --memory"
+        )
     print(json.dumps(dataclasses.asdict(summary), indent=2) if args.json else render(summary))
     for error in summary.errors:
         print(error, file=sys.stderr)
@@ -114,21 +148,35 @@ def _fill_defaults(args: argparse.Namespace) -> None:
     if args.device is None:
         args.device = "meta" if modelled else "cpu"
     if args.faults is None:
-        args.faults = 0.0 if traced else 0.1
+        args.faults = 0.0 if traced and not args.bug else 0.1
+    if args.ranks is None:
+        args.ranks = 2 if args.bug == _RANK_BUG else 1
 
 
-def _prepare(args: argparse.Namespace) -> "Replay":
+def _check_modes(args: argparse.Namespace) -> None:
+    if args.disaggregate and (args.ranks > 1 or args.pipeline or args.bug):
+        raise UsageError("--disaggregate cannot be combined with --ranks, --pipeline or --bug")
+    if args.ranks == 1 and (args.pipeline or args.bug == _RANK_BUG):
+        option = "--pipeline" if args.pipeline else f"--bug {args.bug}"
+        raise UsageError(f"{option} needs --ranks of 2 or more, got 1")
+    if args.ranks > 1 and args.bug not in (None, _RANK_BUG):
+        raise UsageError(f"--bug {args.bug} runs in one process, got --ranks {args.ranks}")
+
+
+def _prepare(args: argparse.Namespace) -> "Job":
     from kvpool._replay import builtin
     from kvpool._replay.clock import Clock
-    from kvpool._replay.faults import Faults
-    from kvpool._replay.pools import Pools
-    from kvpool._replay.run import Replay
-    from kvpool._replay.sizing import size_pools
+    from kvpool._replay.job import Job
+    from kvpool._replay.sizing import size_pools, stage_of, with_layers
     from kvpool._replay.traces import read_trace
     from kvpool.models import from_config
 
     _require_host_memory(args)
-    model = builtin.MODEL if args.model is None else from_config(args.model)
+    tp = 1 if args.pipeline else args.ranks
+    model = builtin.MODEL if args.model is None else from_config(args.model, tp=tp)
+    parts = [model] * _processes(args)
+    if args.pipeline:
+        parts = [stage_of(model, stage, args.ranks) for stage in range(args.ranks)]
     if args.trace is not None:
         trace = read_trace(args.trace, args.limit)
     elif (args.limit or 0) <= _MAX_GENERATED:
@@ -138,21 +186,33 @@ def _prepare(args: argparse.Namespace) -> "Replay":
             f"without TRACE, --limit is {_MAX_GENERATED:,} at most, got {args.limit:,}"
         )
     sizes = size_pools(
-        model,
+        parts[0],
         trace,
         memory=args.memory,
         host_memory=args.host_memory,
         page_size=args.page_size,
         chunk_size=args.chunk_size,
     )
-    clock = Clock(args.step_ms, args.tokens_per_second)
-    faults = Faults(args.faults, args.seed, args.chunk_size)
-    return Replay(trace, Pools(sizes, args.device), clock, faults)
+    return Job(
+        trace,
+        [with_layers(sizes, part) for part in parts],
+        args.device,
+        Clock(args.step_ms, args.tokens_per_second),
+        faults=args.faults,
+        seed=args.seed,
+        pipeline=args.pipeline,
+        disaggregate=args.disaggregate,
+        bug=args.bug,
+    )
+
+
+def _processes(args: argparse.Namespace) -> int:
+    return 2 if args.disaggregate else int(args.ranks)
 
 
 def _require_host_memory(args: argparse.Namespace) -> None:
     """Linux grants more than it has, and kills the process once the pages are written."""
-    needed = args.host_memory + (args.memory if args.device == "cpu" else 0)
+    needed = _processes(args) * (args.host_memory + (args.memory if args.device == "cpu" else 0))
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if args.device != "meta" and needed > installed:
         raise UsageError(

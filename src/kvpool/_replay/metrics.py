@@ -11,23 +11,24 @@ from kvpool._replay.request import Ending, Request, Stage
 class Metrics:
     def __init__(self, pools: Pools, clock: Clock) -> None:
         self._pools = pools.all
-        self._clock = clock
+        self.clock = clock
         self.endings: Counter[Ending] = Counter()
         self.least_available = [pool.available for pool in pools.all]
         self.waits: list[int] = []  # Microseconds from arrival to first admission.
         self.requests_ended = self.steps = self.peak_batch = 0
         self.input_tokens = self.output_tokens = 0
         self.retractions = self.recomputes = self.restores = self.restarts = 0
+        self.transfers = self.transferred_bytes = 0
 
     def admitted(self, request: Request) -> None:
         if request.stage is Stage.QUEUED:
-            self.waits.append(self._clock.microseconds - request.arrival.microseconds)
+            self.waits.append(self.clock.microseconds - request.arrival.microseconds)
         self.restores += request.launched > 0
 
     def launched(self, batch: Batch) -> None:
         self.steps += 1
         self.peak_batch = max(self.peak_batch, len(batch.requests))
-        self._clock.forward(sum(batch.new))
+        self.clock.forward(sum(batch.new))
         self._sample()
 
     def retracted(self, request: Request) -> None:
@@ -37,6 +38,10 @@ class Metrics:
 
     def restarted(self) -> None:
         self.restarts += 1
+
+    def received(self, size: int) -> None:
+        self.transfers += 1
+        self.transferred_bytes += size
 
     def served(self, request: Request) -> None:
         """Counts output from the books, so that a lost or repeated step shows in the total."""

@@ -1,6 +1,7 @@
-"""A model's pools, and the two questions that admission asks of them."""
+"""A model's pools, and the questions that a scheduler asks of them."""
 
 from kvpool import BackupStore, KVPool, Ledger, StatePool
+from kvpool._replay.request import Request
 from kvpool._replay.sizing import MAX_RUNNING, Sizes
 
 
@@ -37,6 +38,20 @@ class Pools:
             if self._pages(tokens) + running > pool.available:
                 return False
         return running < MAX_RUNNING
+
+    def backup_bytes(self, request: Request) -> int:
+        """No less than saving it would take."""
+        pages = ((seq.pool.spec, len(seq.pages) - seq.pages.count(0)) for seq in request.seqs)
+        kv = sum(spec.bytes_per_token * count * self.sizes.page_size for spec, count in pages)
+        return kv + sum(pool.spec.bytes_per_slot for pool in self.states)
+
+    def transfer_bytes(self, tokens: int) -> int:
+        """A prompt's KV, in a window pool from the page where its last window starts, and state."""
+        total, page = sum(pool.spec.bytes_per_slot for pool in self.states), self.sizes.page_size
+        for pool in self.kv:
+            first = max(0, tokens - (pool.spec.window or tokens)) // page * page
+            total += (tokens - first) * pool.spec.bytes_per_token
+        return total
 
     def _pages(self, tokens: int) -> int:
         return -(-tokens // self.sizes.page_size)

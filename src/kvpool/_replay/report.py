@@ -6,6 +6,7 @@ from kvpool._replay.units import format_bytes
 
 def render(s: Summary) -> str:
     causes = ", ".join(f"{n:,} {cause.replace('_', ' ')}" for cause, n in s.aborts.items() if n)
+    transfers = f"{s.transfers:,} arrived, {format_bytes(s.transferred_bytes)}"
     rows = [
         (
             "requests",
@@ -13,6 +14,8 @@ def render(s: Summary) -> str:
             f"{s.rejected:,} rejected" + (" as too long for the memory" if s.rejected else ""),
         ),
         *([("aborts", causes)] if causes else []),
+        *([("processes", f"{s.processes}")] if s.processes > 1 else []),
+        *([("transfers", transfers)] if s.transfers else []),
         ("tokens", f"{s.input_tokens:,} in, {s.output_tokens:,} out"),
         (
             "retractions",
@@ -36,7 +39,8 @@ def render(s: Summary) -> str:
             f"{s.leaked:,} leaked, {s.violations:,} violations, {s.wrong_bytes:,} wrong bytes",
         ),
     ]
-    return "\n".join(f"{label:<12} {text}" for label, text in rows)
+    width = max(12, *(len(label) for label, _ in rows))
+    return "\n".join(f"{label:<{width}} {text}" for label, text in rows)
 
 
 def _peak(use: PoolUse) -> str:

@@ -12,6 +12,7 @@ from kvpool._replay.traces import Arrival
 class Stage(Enum):
     QUEUED = auto()
     RUNNING = auto()
+    TRANSFERRING = auto()  # Prefilled and not yet delivered, or allocated and not yet arrived.
     RETRACTED = auto()
     RESTARTED = auto()  # It shared a forward pass that failed.
     ENDED = auto()
@@ -27,6 +28,8 @@ class Ending(NamedTuple):
 FINISHED = Ending("finished")
 REJECTED = Ending("rejected", "can never fit")
 FORWARD_FAILED = Ending("aborted", "failed_forward")
+PEER_LOST = Ending("aborted", "peer_lost")
+OUTVOTED = Ending("aborted", "on another rank")  # A vote carries ids, not reasons.
 
 
 @dataclass(eq=False, slots=True)

@@ -1,15 +1,17 @@
 """Drives the scheduler through a trace."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from kvpool import KVPoolError
+from kvpool import KVPoolError, OrphanError
 from kvpool._replay.clock import Clock
 from kvpool._replay.fake_model import FakeModel
 from kvpool._replay.faults import Faults
 from kvpool._replay.metrics import Metrics
 from kvpool._replay.model import Model
 from kvpool._replay.pools import Pools
+from kvpool._replay.request import Ending
 from kvpool._replay.scheduler import Scheduler
 from kvpool._replay.summary import Summary, summarize
 from kvpool._replay.traces import Arrival
@@ -18,11 +20,18 @@ from kvpool._replay.traces import Arrival
 _MAX_WAITING = 32
 # A step launches nothing when it only restores or only collects, but never this often in a row.
 _MAX_EMPTY_STEPS = 1000
+_STOPPED = Ending("stopped")
+_NAP_SECONDS = 0.0002  # Lets a link's threads run.
 
 
 class Replay:
     def __init__(
-        self, trace: Sequence[Arrival], pools: Pools, clock: Clock, faults: Faults
+        self,
+        trace: Sequence[Arrival],
+        pools: Pools,
+        clock: Clock,
+        faults: Faults,
+        scheduler: Callable[[Pools, Model, Metrics], Scheduler] = Scheduler,
     ) -> None:
         self.trace, self.pools, self.clock, self.faults = trace, pools, clock, faults
         if pools.device == "meta":
@@ -31,24 +40,36 @@ class Replay:
             lengths = (each.length for each in trace if pools.can_ever_hold(each.length))
             self.model = FakeModel(faults.find_culprit, pools, max_len=max(lengths, default=1))
         self.metrics = Metrics(pools, clock)
-        self.scheduler = Scheduler(pools, self.model, self.metrics)
+        self.scheduler = scheduler(pools, self.model, self.metrics)
 
     def run(self, progress: Callable[[int], object] = lambda ended: None) -> Summary:
         """Runs to the end or to the first violation. `progress` hears of requests as they end."""
+        orphans = None
         try:
             errors = self._loop(progress)
             self.pools.ledger.check(live=[])
             self.pools.ledger.audit()
         except KVPoolError as error:
             errors = [f"{type(error).__name__}: {error}"]
-        return summarize(len(self.trace), self.pools, self.model, self.metrics, self.clock, errors)
+            orphans = error if isinstance(error, OrphanError) else None
+        summary = summarize(
+            len(self.trace), self.pools, self.model, self.metrics, self.faults.causes, errors
+        )
+        # All that a stopped run still holds would be logged as orphans, burying the first error.
+        if orphans is not None:
+            orphans.reclaim()
+        for request in self.scheduler.live:
+            self.scheduler.end(request, _STOPPED)
+        for forward in self.scheduler.in_flight:
+            forward.pin.release()
+        return summary
 
     def _loop(self, progress: Callable[[int], object]) -> list[str]:
         scheduler, metrics, clock = self.scheduler, self.metrics, self.clock
         future = deque(enumerate(self.trace))
         reported = empty_steps = 0
-        while future or scheduler.waiting or scheduler.running or scheduler.in_flight:
-            if not (scheduler.running or scheduler.waiting or scheduler.in_flight):
+        while (busy := scheduler.in_flight or scheduler.live) or future:
+            if not busy:
                 clock.idle_until(future[0][1].microseconds)
             while (
                 future
@@ -56,12 +77,15 @@ class Replay:
                 and len(scheduler.waiting) < _MAX_WAITING
             ):
                 self.faults.plan(scheduler.submit(*future.popleft()))
-            self.faults.strike(scheduler.waiting, scheduler.end)
+            self.faults.strike(scheduler.waiting, scheduler.abort)
             scheduler.step()
 
             if metrics.requests_ended > reported:
                 progress(metrics.requests_ended - reported)
                 reported = metrics.requests_ended
+            if not scheduler.in_flight and scheduler.awaits_peer:
+                time.sleep(_NAP_SECONDS)
+                empty_steps = 0
             empty_steps = empty_steps + 1 if scheduler.waiting and not scheduler.in_flight else 0
             if empty_steps > _MAX_EMPTY_STEPS:
                 return ["stalled: requests wait for memory that no running request holds"]

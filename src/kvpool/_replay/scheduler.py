@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kvpool import KVLease, Pin, PoolExhaustedError, StateLease
+from kvpool import Backup, KVLease, Pin, PoolExhaustedError, StateLease
 from kvpool._replay.batch import Batch
 from kvpool._replay.metrics import Metrics
 from kvpool._replay.model import ForwardError, Model
@@ -34,17 +34,29 @@ class Scheduler:
         self.running: list[Request] = []  # Oldest first.
         self.in_flight: deque[InFlight] = deque()
 
+    @property
+    def live(self) -> list[Request]:
+        return [*self.running, *self.waiting]
+
+    @property
+    def awaits_peer(self) -> bool:
+        """Whether a step that launches nothing is waiting for another process."""
+        return False
+
     def submit(self, id: int, arrival: Arrival) -> Request:
-        request = Request(id, arrival, self.ledger.owner(id), arrival.prompt, arrival.length)
-        self.waiting.append(request)
+        request = self._enter(id, arrival)
         if not self.pools.can_ever_hold(request.length):
             self.end(request, REJECTED)
         return request
 
+    def abort(self, request: Request, ending: Ending) -> None:
+        """Word from outside that a request is no longer wanted."""
+        self.end(request, ending)
+
     def end(self, request: Request, ending: Ending) -> None:
         """Ends a request at any stage, with work in flight or not. The first ending stands."""
         if request.owner.retire(ending):
-            (self.running if request.stage is Stage.RUNNING else self.waiting).remove(request)
+            self._queue_of(request).remove(request)
             request.stage = Stage.ENDED
             self.metrics.ended(ending)
 
@@ -55,7 +67,25 @@ class Scheduler:
         if batch.requests:
             self._launch(batch)
         self._collect(leave=1 if batch.requests else 0)
-        self.ledger.check(live=[request.owner for request in (*self.running, *self.waiting)])
+        self.ledger.check(live=[request.owner for request in self.live])
+
+    def _enter(self, id: int, arrival: Arrival) -> Request:
+        request = Request(id, arrival, self.ledger.owner(id), arrival.prompt, arrival.length)
+        self.waiting.append(request)
+        return request
+
+    def _queue_of(self, request: Request) -> list[Request] | deque[Request]:
+        return self.running if request.stage is Stage.RUNNING else self.waiting
+
+    def _move(self, request: Request, stage: Stage) -> None:
+        self._queue_of(request).remove(request)
+        request.stage = stage
+        queue = self._queue_of(request)
+        queue.insert(0 if queue is self.waiting else len(queue), request)
+
+    def _residents(self) -> int:
+        """How many requests hold device memory."""
+        return len(self.running)
 
     def _grow(self) -> Batch:
         """Makes room for the running requests' next tokens, at the cost of the youngest."""
@@ -69,43 +99,48 @@ class Scheduler:
                 if self.in_flight:
                     # A pinned owner cannot be saved, and the result may free enough anyway.
                     self._collect(leave=0)
-                elif len(self.running) > 1:
+                elif self._residents() > 1:
                     self._retract(self.running[-1])
                 else:
                     raise  # `submit` saw that it fits alone, so something else holds memory.
 
     def _retract(self, request: Request) -> None:
-        try:
-            request.backup = self.pools.host.save(request.owner)
-        except PoolExhaustedError:
+        request.backup = self._save(request)
+        if request.backup is None:
             request.start_over()
-        self._requeue(request, Stage.RETRACTED)
+        self._move(request, Stage.RETRACTED)
         self.metrics.retracted(request)
 
-    def _requeue(self, request: Request, stage: Stage) -> None:
-        self.running.remove(request)
-        self.waiting.appendleft(request)
-        request.stage = stage
+    def _save(self, request: Request) -> Backup | None:
+        try:
+            return self.pools.host.save(request.owner)
+        except PoolExhaustedError:
+            return None
 
     def _admit(self, batch: Batch) -> None:
         """First come, first served: nothing overtakes a large prompt, so it cannot starve."""
-        while self.waiting and batch.budget:
+        while self.waiting and batch.budget and self._may_start(self.waiting[0]):
             request = self.waiting[0]
-            if not self.pools.has_room(max(request.prompt, request.launched), len(self.running)):
-                return
             try:
-                if request.backup is not None:
-                    request.hold(request.backup.restore())  # It joins the next batch.
-                    self.model.verify(request)
-                else:
-                    wants = self.pools.wants(batch.next_chunk(request))
-                    request.hold(self.ledger.alloc(request.owner, *wants))
-                    batch.add_chunk(request)
+                stage = self._start(request, batch)
             except PoolExhaustedError:
                 return  # All or nothing: KV without a state slot never needs undoing.
             self.metrics.admitted(request)
-            self.running.append(self.waiting.popleft())
-            request.stage = Stage.RUNNING
+            self._move(request, stage)
+
+    def _may_start(self, request: Request) -> bool:
+        return self.pools.has_room(max(request.prompt, request.launched), self._residents())
+
+    def _start(self, request: Request, batch: Batch) -> Stage:
+        """Gets a waiting request its memory, and says where it goes next."""
+        if request.backup is not None:
+            request.hold(request.backup.restore())  # It joins the next batch.
+            self.model.verify(request)
+        else:
+            wants = self.pools.wants(batch.next_chunk(request))
+            request.hold(self.ledger.alloc(request.owner, *wants))
+            batch.add_chunk(request)
+        return Stage.RUNNING
 
     def _launch(self, batch: Batch) -> None:
         pin = self.ledger.pin([request.owner for request in batch.requests], "forward")
@@ -120,33 +155,42 @@ class Scheduler:
         while len(self.in_flight) > leave:
             batch, leases, pin, wait = self.in_flight.popleft()
             with pin:
-                try:
-                    wait()
-                except ForwardError as error:
-                    self._recover(batch, error)
+                if not self._succeeded(batch, wait):
+                    self._recover(batch)
                     leave = 0  # See the next pass out before its rows are admitted again.
                     continue
                 # Leases given up since the launch are skipped: for them this is a late result.
                 self.ledger.commit(leases, batch.new * (len(leases) // len(batch.new)))
             for request in batch.requests:
-                if request.launched == request.length:
-                    self._finish_if_done(request)
+                all_launched = request.launched == request.length and request.stage is Stage.RUNNING
+                if all_launched and request.committed == request.length:
+                    self._finish(request)
 
-    def _finish_if_done(self, request: Request) -> None:
-        if request.stage is Stage.RUNNING and request.committed == request.length:
-            self.model.verify(request)
-            self.metrics.served(request)
-            self.end(request, FINISHED)
+    def _succeeded(self, batch: Batch, wait: Callable[[], None]) -> bool:
+        """Waits for a pass, and ends the request that made it fail, if any."""
+        try:
+            wait()
+        except ForwardError as error:
+            self.end(error.culprit, FORWARD_FAILED)
+            return False
+        return True
 
-    def _recover(self, batch: Batch, error: ForwardError) -> None:
+    def _finish(self, request: Request) -> None:
+        self.model.verify(request)
+        self.metrics.served(request)
+        self.end(request, FINISHED)
+
+    def _recover(self, batch: Batch) -> None:
         """Drops all that a failed pass touched.
 
         The pass launched after it has built on its garbage, and a state cannot roll back. With
         their leases released, neither pass can commit anything for these rows.
         """
-        self.end(error.culprit, FORWARD_FAILED)
         for request in reversed(batch.requests):
             if request.stage is Stage.RUNNING:
-                request.start_over()
-                self._requeue(request, Stage.RESTARTED)
-                self.metrics.restarted()
+                self._restart(request)
+
+    def _restart(self, request: Request) -> None:
+        request.start_over()
+        self._move(request, Stage.RESTARTED)
+        self.metrics.restarted()

@@ -1,7 +1,7 @@
 """Splits a memory budget between a model's pools, to suit the traffic."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvpool import KVSpec, StateSpec
 from kvpool._replay.traces import Arrival
@@ -63,6 +63,25 @@ def size_pools(
         page_size=page_size,
         chunk_size=chunk_size,
     )
+
+
+def stage_of(model: ModelSpec, stage: int, stages: int) -> ModelSpec:
+    """A pipeline stage's layers, one of each kind at least. The first stage has the most, and the
+    last, which also samples, half a share."""
+
+    def share(layers: int) -> int:
+        each = -(-2 * layers // (2 * stages - 1))
+        return max(1, min(each, layers - stage * each))
+
+    state = model.state and replace(model.state, layers=share(model.state.layers))
+    return ModelSpec(tuple(replace(spec, layers=share(spec.layers)) for spec in model.kv), state)
+
+
+def with_layers(sizes: Sizes, model: ModelSpec) -> Sizes:
+    """The same pages and slots for another stage: equal books need equal pools."""
+    kv = [(name, spec, pages) for (name, _, pages), spec in zip(sizes.kv, model.kv, strict=True)]
+    states = [(name, model.state or spec, slots) for name, spec, slots in sizes.states]
+    return replace(sizes, kv=kv, states=states)
 
 
 def _typical_tokens(trace: Sequence[Arrival]) -> float:

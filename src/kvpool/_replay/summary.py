@@ -1,13 +1,12 @@
 """The result of a replay. Its fields are the keys of `--json`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvpool._replay.clock import Clock
-from kvpool._replay.faults import CAUSES
 from kvpool._replay.metrics import Metrics
 from kvpool._replay.model import Model
 from kvpool._replay.pools import Pools
-from kvpool._replay.request import FINISHED, REJECTED, Ending
+from kvpool._replay.request import FINISHED, PEER_LOST, REJECTED, Ending
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class PoolUse:
 @dataclass(frozen=True)
 class Summary:
     device: str
+    processes: int
     requests: int
     finished: int
     aborted: int
@@ -33,6 +33,8 @@ class Summary:
     recomputes: int
     restores: int
     restarts: int
+    transfers: int
+    transferred_bytes: int
     steps: int
     peak_batch: int
     simulated_seconds: float
@@ -50,13 +52,22 @@ class Summary:
 
 
 def summarize(
-    requests: int, pools: Pools, model: Model, metrics: Metrics, clock: Clock, errors: list[str]
+    requests: int,
+    pools: Pools,
+    model: Model,
+    metrics: Metrics,
+    causes: Sequence[str],
+    errors: list[str],
 ) -> Summary:
-    aborts = {cause: metrics.endings[Ending("aborted", cause)] for cause in CAUSES}
+    aborts = {cause: metrics.endings[Ending("aborted", cause)] for cause in causes}
+    if lost := metrics.endings[PEER_LOST]:
+        aborts[PEER_LOST.cause] = lost
+        errors = [*errors, f"another process was lost, and {lost:,} requests with it"]
     uses = _pool_uses(pools, metrics)
     waits = sorted(metrics.waits) or [0]
     return Summary(
         device=pools.device,
+        processes=1,
         requests=requests,
         finished=metrics.endings[FINISHED],
         aborted=sum(aborts.values()),
@@ -68,9 +79,11 @@ def summarize(
         recomputes=metrics.recomputes,
         restores=metrics.restores,
         restarts=metrics.restarts,
+        transfers=metrics.transfers,
+        transferred_bytes=metrics.transferred_bytes,
         steps=metrics.steps,
         peak_batch=metrics.peak_batch,
-        simulated_seconds=clock.microseconds / 1e6,
+        simulated_seconds=metrics.clock.microseconds / 1e6,
         wait_seconds={f"p{rank}": waits[len(waits) * rank // 100] / 1e6 for rank in (50, 99)},
         pools=uses,
         verified_bytes=model.verified_bytes,

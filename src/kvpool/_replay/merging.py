@@ -1,0 +1,61 @@
+"""One summary from those of several processes."""
+
+from collections import Counter
+from dataclasses import replace
+
+from kvpool._replay.job import Job
+from kvpool._replay.request import PEER_LOST
+from kvpool._replay.summary import Summary
+
+
+def merge(job: Job, parts: dict[int, Summary], errors: list[str]) -> Summary:
+    """`parts` is by rank, and lacks the processes that died."""
+    parts = dict(sorted(parts.items()))
+    each = list(parts.values())
+    reporters: dict[str, list[str]] = {}
+    for rank, part in parts.items():
+        for error in part.errors:
+            reporters.setdefault(error, []).append(job.name(rank))
+    return replace(
+        _sides(job, parts) if job.disaggregate else _ranks(each),
+        processes=job.processes,
+        verified_bytes=sum(part.verified_bytes for part in each),
+        wrong_bytes=sum(part.wrong_bytes for part in each),
+        violations=sum(part.violations for part in each),
+        leaked=sum(part.leaked for part in each),
+        errors=[*errors, *(f"{', '.join(who)}: {error}" for error, who in reporters.items())],
+    )
+
+
+def _ranks(parts: list[Summary]) -> Summary:
+    """Ranks count alike, except that an abort's cause is known only where it was first heard."""
+    first = parts[0]
+    aborts = Counter(first.aborts)
+    for part in parts[1:]:
+        aborts.update({cause: n for cause, n in part.aborts.items() if cause != PEER_LOST.cause})
+    pools = {
+        name: replace(
+            use,
+            peak=max(part.pools[name].peak for part in parts),
+            leaked=sum(part.pools[name].leaked for part in parts),
+        )
+        for name, use in first.pools.items()
+    }
+    return replace(first, aborts=dict(aborts), aborted=aborts.total(), pools=pools)
+
+
+def _sides(job: Job, parts: dict[int, Summary]) -> Summary:
+    """Every request ends on the decode side, whichever side ended it first."""
+    each = list(parts.values())
+    return replace(
+        each[-1],
+        steps=sum(part.steps for part in each),
+        peak_batch=max(part.peak_batch for part in each),
+        simulated_seconds=max(part.simulated_seconds for part in each),
+        wait_seconds={p: max(part.wait_seconds[p] for part in each) for p in each[0].wait_seconds},
+        pools={
+            f"{job.name(rank)} {name}": use
+            for rank, part in parts.items()
+            for name, use in part.pools.items()
+        },
+    )

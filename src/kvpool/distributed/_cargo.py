@@ -1,8 +1,5 @@
 """The bytes of one lease, in pieces small enough that copying one never holds up a scheduler."""
 
-import contextlib
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,8 +8,6 @@ from kvpool._native import KVLease, StateLease
 from kvpool._records import quoted
 
 Piece = list[int]  # [start, stop], as JSON has it: in tokens, or in the layers of a state
-
-_streams = threading.local()
 
 
 def _piece_bytes(device: torch.device) -> int:
@@ -32,21 +27,10 @@ class _Cargo:
         if self.device.type == "cuda":
             self._sealed = torch.cuda.current_stream(self.device).record_event()
 
-    @contextlib.contextmanager
-    def on_own_stream(self) -> Iterator[None]:
-        """After the scheduler's work up to the seal, and finished on leaving."""
-        if self._sealed is None:
-            yield
-            return
-        self._sealed.synchronize()
-        streams = vars(_streams)
-        if str(self.device) not in streams:
-            streams[str(self.device)] = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
-        with torch.cuda.stream(streams[str(self.device)]):
-            try:
-                yield
-            finally:
-                torch.cuda.current_stream().synchronize()
+    def wait_for_seal(self) -> None:
+        """Until the device has done the scheduler's work up to the seal."""
+        if self._sealed is not None:
+            self._sealed.synchronize()
 
 
 class KVCargo(_Cargo):
@@ -75,6 +59,14 @@ class KVCargo(_Cargo):
             self._pages = torch.tensor(self.lease.pages, dtype=torch.int64, device="cpu")
         self._seal()
         self.sealed = tokens
+
+    def was_cut(self) -> bool:
+        """Whether the lease has lost a page that it had for these tokens at the seal."""
+        size = self._pool.page_size
+        span = slice(self.first // size, -(-self.sealed // size))
+        return self.lease.tokens < self.sealed or (
+            self.device.type != "meta" and self.lease.pages[span] != self._pages[span].tolist()
+        )
 
     def piece(self, start: int) -> Piece | None:
         start = max(start, self.first)

@@ -1,10 +1,10 @@
 """The receiver's side of a transfer."""
 
-from collections.abc import Callable
-
 import torch
 
+from kvpool._records import quoted
 from kvpool.distributed._cargo import Cargo, KVCargo
+from kvpool.distributed._streams import own_stream
 from kvpool.distributed._transfer import Transfer
 from kvpool.distributed._wire import Message
 
@@ -27,7 +27,7 @@ class Incoming(Transfer):
             "leases": [c.describe() for c in cargo],
             # What is committed here already, by a prefix hit, need not come again.
             "starts": [c.lease.committed if isinstance(c, KVCargo) else 0 for c in cargo],
-            "direct": [self._has_nccl and c.device.type == "cuda" for c in cargo],
+            "devices": [str(c.device) if self._has_nccl else "cpu" for c in cargo],
         }
         with self._lock:
             self._cargo = cargo
@@ -35,18 +35,25 @@ class Incoming(Transfer):
                 self._offer = offer
                 self._tell(offer)
 
-    def _take_piece(self, message: Message, receive: Callable[[torch.Tensor], None]) -> None:
-        """On the reading thread. The payload lands beside the pool, so a late one does no harm."""
+    def _take_piece(self, message: Message, data: torch.Tensor) -> None:
+        """On the reading thread."""
         assert self._cargo is not None
         cargo = self._cargo[message["lease"]]
-        with cargo.on_own_stream():
-            device = cargo.device if message["direct"] else "cpu"
-            data = torch.empty(message["bytes"], dtype=torch.uint8, device=device)
-            receive(data)
-        with self._lock, cargo.on_own_stream():
-            if self._status == "running":
-                cargo.write(message["piece"], data)
+        try:
+            cargo.wait_for_seal()
+            with self._lock, own_stream(cargo.device):
+                if self._status == "running":
+                    cargo.write(message["piece"], data)
+        except Exception as error:
+            self.cancel(error)
 
     def _accept(self) -> None:
-        leases = [c.lease for c in self._cargo or () if not c.lease.released]
-        self._ledger.commit(leases, [self._tokens - lease.committed for lease in leases])
+        cargo = [c for c in self._cargo or () if not c.lease.released]
+        for c in cargo:
+            if isinstance(c, KVCargo) and c.lease.committed < self._tokens and c.was_cut():
+                raise ValueError(
+                    f"{c.lease!r} was truncated after the transfer of {quoted(self._owner.id)} "
+                    "started, so it lacks what arrived: release it, then the transfer"
+                )
+        leases = [c.lease for c in cargo]
+        self._ledger.commit(leases, [max(0, self._tokens - lease.committed) for lease in leases])

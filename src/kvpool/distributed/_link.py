@@ -15,11 +15,11 @@ from kvpool.distributed import _frames
 from kvpool.distributed._incoming import Incoming
 from kvpool.distributed._outgoing import Outgoing
 from kvpool.distributed._pairs import Pairs
+from kvpool.distributed._streams import own_stream
 from kvpool.distributed._transfer import Transfer
 from kvpool.distributed._wire import Message, Wire
 
 _TOWARDS_RECEIVER, _TOWARDS_SENDER = 0x6B760001, 0x6B760002  # tags, apart from the user's own
-_CLOSING_SECONDS = 2.0
 
 
 class _Link:
@@ -49,9 +49,10 @@ class _Link:
         self._has_nccl = backends.get("cuda") == "nccl"
         self._timeout = timeout
         self._pairs = Pairs()
-        self._unreported: list[Transfer] = []
-        # Held weakly from then on, so that one which is dropped unreleased shows as an orphan.
-        self._reported: list[weakref.ref[Transfer]] = []
+        # In the order of opening, which is the same on all ranks. Weakly once `poll` has returned
+        # them, so that one which is dropped unreleased shows as an orphan.
+        self._unreleased: list[weakref.ref[Transfer]] = []
+        self._unreported: set[Transfer] = set()
         self._error: str | None = None
         self._wire = Wire(self, self._peer, group, self._tags)
         self._wire.start()
@@ -70,12 +71,14 @@ class _Link:
         """
         instance("owner", owner, Owner)
         tokens = whole_number("tokens", tokens, least=0)
-        if any(t.owner is owner for t in self._pairs.running(owner.id)):
+        earlier = self._pairs.latest(owner.id)
+        if earlier and earlier.owner is owner and earlier.status == "running":
             raise ValueError(f"a transfer of {quoted(owner.id)} is already running on this link")
         transfer = self._kind(self._ledger, owner, tokens, self._wire, self._has_nccl)
-        for earlier in self._pairs.running(owner.id):
-            earlier._tend()  # its owner has ended, and the peer must hear that first
-        self._unreported.append(transfer)
+        if earlier and earlier.owner.ended:
+            earlier._tend()  # the peer must hear of its end first
+        self._unreported.add(transfer)
+        self._unreleased.append(weakref.ref(transfer))
         for message in self._pairs.open(transfer):
             transfer._hear(message, self._peer)
         if self._error:
@@ -92,13 +95,13 @@ class _Link:
             self._broken(f"rank {self._peer} was silent for {self._timeout:g} s")
         # Ranks learn of an end in different rounds, so until its release a transfer pins as if
         # it were running.
-        reported = [t for ref in self._reported if (t := ref()) and not t._pin.released]
-        unreported = [t for t in self._unreported if not t._pin.released]
-        for transfer in reported + unreported:
+        unreleased = [t for ref in self._unreleased if (t := ref()) and not t._pin.released]
+        for transfer in unreleased:
             transfer._tend()
-        ended = [t for t in unreported if t.status != "running"]
-        self._unreported = [t for t in unreported if t not in ended] if ended else unreported
-        self._reported = list(map(weakref.ref, reported + ended))
+        ended = [t for t in unreleased if t in self._unreported and t.status != "running"]
+        self._unreported = self._unreported.intersection(unreleased).difference(ended)
+        self._unreleased = list(map(weakref.ref, unreleased))
+        self._pairs.running()  # so that it holds none of those returned
         self._wire.wake()
         return ended
 
@@ -106,7 +109,7 @@ class _Link:
         """Fails what is still running, on both sides. `poll` goes on returning those transfers."""
         atexit.unregister(self.close)
         self._broken("the link was closed")
-        self._wire.join(_CLOSING_SECONDS)
+        self._wire.join()
 
     def __enter__(self) -> Self:
         return self
@@ -115,24 +118,22 @@ class _Link:
         self.close()
 
     def _arrived(self, message: Message, receive: Callable[[torch.Tensor], None]) -> None:
-        transfer = self._pairs.route(message)
         if message["type"] == "piece":
-            if isinstance(transfer, Incoming):
-                transfer._take_piece(message, receive)
-            else:  # the link is down, and only its closing is left to read
-                device = "cuda" if message["direct"] else "cpu"
-                receive(torch.empty(message["bytes"], dtype=torch.uint8, device=device))
-        elif transfer is not None:
+            # The payload lands beside the pool, so a late one does no harm.
+            device = torch.device(message["device"])
+            with own_stream(device):
+                data = torch.empty(message["bytes"], dtype=torch.uint8, device=device)
+            receive(data)
+            if isinstance(transfer := self._pairs.route(message), Incoming):
+                transfer._take_piece(message, data)
+        elif transfer := self._pairs.route(message):
             transfer._hear(message, self._peer)
             self._wire.wake()
 
-    def _next_piece(self) -> tuple[Message, torch.Tensor | None] | None:
+    def _post_piece(self) -> None:
         for transfer in self._pairs.running():
-            if not (isinstance(transfer, Outgoing) and transfer.receiver_ready):
-                continue
-            if piece := transfer._next_piece():
-                return {**piece[0], "id": transfer.owner.id}, piece[1]
-        return None
+            if isinstance(transfer, Outgoing) and transfer._post_piece():
+                return
 
     def _broken(self, reason: str) -> None:
         self._error = self._error or reason

@@ -1,8 +1,7 @@
 """The sender's side of a transfer."""
 
-import torch
-
 from kvpool.distributed._cargo import Cargo, KVCargo, mismatch
+from kvpool.distributed._streams import own_stream
 from kvpool.distributed._transfer import Transfer
 from kvpool.distributed._wire import Message
 
@@ -21,14 +20,14 @@ class Outgoing(Transfer):
 
         It reads only the books, never how far the wire has got, so that all ranks pin alike.
         """
-        if self._all_sealed:
-            return
-        fresh = [c for c in cargo if self._has_more(c)]
+        fresh = [] if self._all_sealed else [c for c in cargo if self._has_more(c)]
+        # Before the pin is renewed, which lets go of any page that a window has left behind.
+        for c in cargo:
+            if (fresh or not isinstance(c, KVCargo)) and (problem := self._problem(c)):
+                self.cancel(problem)
         if fresh:
             self._cover(c for c in cargo if isinstance(c, KVCargo) or c.sealed or c in fresh)
         for c in fresh:
-            if problem := self._problem(c):
-                self.cancel(problem)
             c.seal(min(c.lease.committed, self._tokens))
         self._all_sealed = all(
             c.sealed == self._tokens if isinstance(c, KVCargo) else c.sealed for c in cargo
@@ -52,27 +51,40 @@ class Outgoing(Transfer):
             return f"the window has moved on from the pages that token {self._tokens} needs"
         return None
 
-    def _next_piece(self) -> tuple[Message, torch.Tensor | None] | None:
-        """On the writing thread."""
-        with self._lock:
-            cargo, offer = self._cargo, self._offer
-            if self._status != "running" or cargo is None or offer is None or self._said_all:
-                return None
+    def _post_piece(self) -> bool:
+        """On the writing thread. Returns whether it had anything to say."""
+        cargo, offer = self._cargo, self._offer
+        if cargo is None or offer is None or self._said_all:
+            return False
+        try:
             if self._sent is None and not self._match(cargo, offer):
-                return None
-            assert self._sent is not None
+                return True
             all_sealed = self._all_sealed  # read first: the scheduler may seal more meanwhile
-            for index, c in enumerate(cargo):
-                if c.device.type == "meta" or not (piece := c.piece(self._sent[index])):
-                    continue
-                direct = self._has_nccl and offer["direct"][index] and c.device.type == "cuda"
-                with c.on_own_stream():
-                    data = c.read(piece).flatten().to(c.device if direct else "cpu")
+            if any(self._post_from(c, index, offer) for index, c in enumerate(cargo)):
+                return True
+        except Exception as error:
+            return self.cancel(error)
+        with self._lock:
+            if all_sealed and self._status == "running":
+                self._tell({"type": "all", "metadata": self._metadata})
+        self._said_all = all_sealed
+        return all_sealed
+
+    def _post_from(self, cargo: Cargo, index: int, offer: Message) -> bool:
+        assert self._sent is not None
+        if cargo.device.type == "meta" or not (piece := cargo.piece(self._sent[index])):
+            return False
+        target = offer["devices"][index]
+        direct = self._has_nccl and cargo.device.type == "cuda" and target != "cpu"
+        cargo.wait_for_seal()  # outside the lock, or a cancel would wait for a forward pass
+        with self._lock:
+            if self._status == "running":
+                with own_stream(cargo.device):
+                    data = cargo.read(piece).flatten().to(cargo.device if direct else "cpu")
                 self._sent[index] = piece[1]
-                message = {"lease": index, "piece": piece, "bytes": len(data), "direct": direct}
-                return {"type": "piece", **message}, data
-            self._said_all = all_sealed
-            return ({"type": "all", "metadata": self._metadata}, None) if all_sealed else None
+                message = {"type": "piece", "lease": index, "piece": piece, "bytes": len(data)}
+                self._tell({**message, "device": target if direct else "cpu"}, data)
+        return True
 
     def _match(self, cargo: list[Cargo], offer: Message) -> bool:
         problem = mismatch([c.describe() for c in cargo], offer["leases"])

@@ -6,19 +6,23 @@ peer's Nth transfer is the partner of this side's Nth.
 """
 
 import threading
+import weakref
 from collections import deque
 
 from kvpool.distributed._transfer import Transfer
 from kvpool.distributed._wire import Message
 
-# Ids whose requests reached only the peer are forgotten beyond this many, oldest first.
+# Ids whose requests reached only one side are forgotten beyond this many, oldest first.
 _MOST_UNCLAIMED = 1 << 16
 
 
 class Pairs:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._ours: dict[str | int, deque[Transfer]] = {}  # that the peer has not ended
+        # Those that the peer has not ended. Weakly, since it may never hear of one that ended here.
+        self._ours: dict[str | int, deque[weakref.ref[Transfer]]] = {}
+        self._latest: dict[str | int, Transfer] = {}  # oldest first; only the latest can be running
+        self._abandoned = False
         self._early: dict[str | int, deque[Message]] = {}  # about transfers not yet opened here
 
     def open(self, transfer: Transfer) -> list[Message]:
@@ -32,14 +36,21 @@ class Pairs:
             if not early:
                 self._early.pop(id, None)
             if not (heard and heard[-1]["type"] == "end"):
-                self._ours.setdefault(id, deque()).append(transfer)
+                self._ours.setdefault(id, deque()).append(weakref.ref(transfer))
+            self._latest.pop(id, None)
+            self._latest[id] = transfer
+            if len(self._ours) > _MOST_UNCLAIMED + len(self._latest):
+                del self._ours[next(old for old in self._ours if old not in self._latest)]
         return heard
 
     def route(self, message: Message) -> Transfer | None:
-        """The message's transfer, or None if it is kept for one that is not yet open."""
+        """The message's transfer, or None if that is gone, or not yet open and will get it then."""
         id = message["id"]
         with self._lock:
             if id not in self._ours:
+                # Pieces answer an offer, so they are never news for a transfer that is yet to open.
+                if message["type"] in ("piece", "all") or self._abandoned:
+                    return None
                 self._early.setdefault(id, deque()).append(message)
                 if len(self._early) > _MOST_UNCLAIMED:
                     del self._early[next(iter(self._early))]
@@ -48,16 +59,21 @@ class Pairs:
             transfer = ours.popleft() if message["type"] == "end" else ours[0]
             if not ours:
                 del self._ours[id]
-            return transfer
+            return transfer()
 
-    def running(self, id: str | int | None = None) -> list[Transfer]:
-        """Oldest first."""
+    def latest(self, id: str | int) -> Transfer | None:
         with self._lock:
-            queues = list(self._ours.values()) if id is None else [self._ours.get(id, deque())]
-            return [t for queue in queues for t in queue if t.status == "running"]
+            return self._latest.get(id)
+
+    def running(self) -> list[Transfer]:
+        """Oldest first. It lets go of those that have ended."""
+        with self._lock:
+            self._latest = {id: t for id, t in self._latest.items() if t.status == "running"}
+            return list(self._latest.values())
 
     def abandon(self) -> list[Transfer]:
-        """Forgets and returns all of this side's transfers: the peer will say no more of them."""
+        """Returns the running transfers, and routes nothing from now on."""
         with self._lock:
-            ours, self._ours = self._ours, {}
-        return [transfer for queue in ours.values() for transfer in queue]
+            self._abandoned = True
+            self._ours.clear()
+            return self.running()

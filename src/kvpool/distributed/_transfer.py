@@ -3,7 +3,9 @@
 import json
 import threading
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, Literal, Self
+
+import torch
 
 from kvpool._errors import describe_reason
 from kvpool._native import KVLease, Ledger, Owner, StateLease
@@ -67,6 +69,8 @@ class Transfer:
     def start(self, leases: Iterable[KVLease | StateLease]) -> None:
         """Names the leases to send, or to receive into, in the same order on both sides."""
         cargo = list(map(self._load, leases))
+        if len({id(c.lease) for c in cargo}) < len(cargo):
+            raise ValueError(f"leases must all differ, got {[c.lease for c in cargo]}")
         if self._cargo is not None:
             raise ValueError(f"the transfer of {quoted(self._owner.id)} was already started")
         if not self._pin.released:
@@ -90,6 +94,12 @@ class Transfer:
             self._accept()
         self._pin.release()
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
     def __repr__(self) -> str:
         return f"<Transfer of {quoted(self._owner.id)}: {self._status}>"
 
@@ -111,12 +121,14 @@ class Transfer:
         with self._lock:
             if self._status != "running":
                 return False
-            self._reason, self._status = reason, status
+            # In this order: whoever sees the end may use the id again, and must not overtake it.
             self._tell({"type": "end", "failure": text})
+            self._reason, self._status = reason, status
             return True
 
-    def _tell(self, message: Message) -> None:
-        self._wire.post({**message, "id": self._owner.id})
+    def _tell(self, message: Message, payload: torch.Tensor | None = None) -> None:
+        """Under the lock, so that nothing follows the transfer's "end"."""
+        self._wire.post({**message, "id": self._owner.id}, payload)
 
     def _hear(self, message: Message, peer: int) -> None:
         if message["type"] == "offer":

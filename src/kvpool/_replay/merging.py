@@ -17,7 +17,7 @@ def merge(job: Job, parts: dict[int, Summary], errors: list[str]) -> Summary:
         for error in part.errors:
             reporters.setdefault(error, []).append(job.name(rank))
     return replace(
-        _sides(job, parts) if job.disaggregate else _ranks(each),
+        _sides(job, parts) if job.disaggregate else _ranks(job, each),
         processes=job.processes,
         verified_bytes=sum(part.verified_bytes for part in each),
         wrong_bytes=sum(part.wrong_bytes for part in each),
@@ -27,12 +27,14 @@ def merge(job: Job, parts: dict[int, Summary], errors: list[str]) -> Summary:
     )
 
 
-def _ranks(parts: list[Summary]) -> Summary:
+def _ranks(job: Job, parts: list[Summary]) -> Summary:
     """Ranks count alike, except that an abort's cause is known only where it was first heard."""
     first = parts[0]
     aborts = Counter(first.aborts)
     for part in parts[1:]:
         aborts.update({cause: n for cause, n in part.aborts.items() if cause != PEER_LOST.cause})
+    if len(parts) < job.processes and not first.violations:  # Some causes died with their rank.
+        aborts[PEER_LOST.cause] += first.requests - first.finished - first.rejected - aborts.total()
     pools = {
         name: replace(
             use,

@@ -1,0 +1,1 @@
+"""kvpool under other libraries. Each module needs its library installed."""

@@ -1,0 +1,116 @@
+"""A model together with pools of its sizes."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from transformers import Cache, PreTrainedModel
+
+from kvpool import KVLease, KVPool, Ledger, StateLease, StatePool
+from kvpool._arguments import instance
+from kvpool.integrations.transformers._pass import Pass, Row, checked_rows
+from kvpool.models import from_config
+from kvpool.models._places import places
+
+
+class PagedModel:
+    """Pools sized from `model`'s config, in its dtype and on its device.
+
+    Each KV pool gets `pages`; `slots` counts only for a model with recurrent state. A *row* is one
+    request's leases, one for each of `pools`, as `PrefixCache(*pools).match` returns them.
+    """
+
+    __module__ = "kvpool.integrations.transformers"
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        model: PreTrainedModel,
+        *,
+        pages: int,
+        page_size: int = 16,
+        slots: int = 16,
+    ) -> None:
+        instance("model", model, PreTrainedModel)
+        if len(devices := {str(weight.device) for weight in model.parameters()}) > 1:
+            raise ValueError(f"model must be on one device, got {sorted(devices)}")
+        config = {**model.config.to_dict(), "dtype": model.dtype}
+        spec = from_config(config)
+        if not spec.kv:
+            raise ValueError(
+                f"model must have an attention layer, got a {model.config.model_type} with none"
+            )
+        self.model = model
+        self.kv = tuple(
+            KVPool(
+                ledger,
+                each,
+                pages=pages,
+                page_size=page_size,
+                device=model.device,
+                name="kv" if index == 0 else f"kv{index}",
+            )
+            for index, each in enumerate(spec.kv)
+        )
+        self.state = None
+        if spec.state is not None:
+            self.state = StatePool(ledger, spec.state, slots=slots, device=model.device)
+        self._ledger = ledger
+        self._places = places(config, spec)
+
+    @property
+    def pools(self) -> tuple[KVPool | StatePool, ...]:
+        """`kv`, then `state` if there is one."""
+        return self.kv if self.state is None else (*self.kv, self.state)
+
+    @torch.no_grad()
+    def forward(
+        self,
+        rows: Iterable[Sequence[KVLease | StateLease]],
+        input_ids: torch.Tensor | Sequence[Sequence[int]],
+        **model_kwargs: Any,
+    ) -> torch.Tensor:
+        """Logits for `[rows, new]` tokens, which follow each row's committed ones.
+
+        Rows may differ in length. The books are the caller's: extend and pin before, commit after.
+        """
+        checked = checked_rows(self.pools, rows)
+        device = self.kv[0].device
+        ids = torch.as_tensor(input_ids, device=device)
+        if ids.dim() != 2 or len(ids) != len(checked) or not ids.numel():
+            raise ValueError(
+                f"input_ids must be [{len(checked)} rows, new tokens] and not empty, "
+                f"got {list(ids.shape)}"
+            )
+        new = ids.shape[1]
+        step = self._begin(checked, new)
+        lengths = [row[0].committed for row in checked]
+        past = torch.tensor(lengths, device=device)[:, None]
+        mask = torch.arange(-max(lengths), new, device=device) >= -past
+        logits: torch.Tensor = self.model(
+            input_ids=ids,
+            attention_mask=mask.long(),
+            position_ids=past + torch.arange(new, device=device),
+            past_key_values=Cache(layers=step.layers),
+            use_cache=True,
+            return_dict=True,
+            **model_kwargs,
+        ).logits
+        step.save()
+        return logits
+
+    def _begin(self, rows: Sequence[Row], new: int) -> Pass:
+        for seq in (seq for row in rows for seq in row[: len(self.kv)]):
+            if (room := seq.tokens - seq.committed) < new:
+                raise ValueError(
+                    f"{seq!r} must have room for {new} new tokens, got {room}: extend it first"
+                )
+        if (
+            self.model.config.model_type == "jamba"
+            and new > 1
+            and any(r[0].committed for r in rows)
+        ):
+            raise NotImplementedError(
+                f"transformers' Jamba continues a state only one token at a time, got {new} tokens"
+            )
+        return Pass(self.kv, self.state, self._places, rows, new)

@@ -1,0 +1,16 @@
+import os
+
+import pytest
+import torch
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+@pytest.fixture
+def load(device):
+    """Gives a model by its name in `zoo`, on the device under test."""
+    from transformers_.zoo import model
+
+    # On a GPU, fp32 convolutions are otherwise rounded to TF32.
+    with torch.backends.cudnn.flags(enabled=False):
+        yield lambda name: model(name).to(device)

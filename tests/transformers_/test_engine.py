@@ -1,0 +1,69 @@
+"""The example engine when memory is short or a pass fails."""
+
+import sys
+
+import pytest
+from transformers_.zoo import example, stock, tokens
+
+import kvpool
+
+
+def all_came_back(engine):
+    engine.ledger.audit()
+    return all(p.available == p.usage().capacity for p in (*engine.paged.pools, engine.host))
+
+
+@pytest.mark.parametrize("host_bytes", [1 << 20, 1], ids=["backed up", "computed again"])
+@pytest.mark.parametrize("name", ["falcon_h1", "gemma2"])
+def test_requests_that_outgrow_the_pool_take_turns(load, name, host_bytes):
+    model = load(name)
+    engine = example.Engine(
+        model, pages=9, page_size=4, slots=3, chunk_pages=1, host_bytes=host_bytes
+    )
+    requests = [engine.submit(n, tokens(n, length), 14) for n, length in enumerate([9, 1, 6, 13])]
+    engine.run()
+    assert any(r.retractions for r in requests)
+    assert [r.output for r in requests] == [stock(model, r.prompt, 14) for r in requests]
+    assert all_came_back(engine)
+
+
+def test_a_request_that_never_fits_ends_and_the_next_one_runs(load):
+    engine = example.Engine(load("llama"), pages=3, page_size=4)
+    long, short = engine.submit(0, tokens(0, 30), 2), engine.submit(1, tokens(1, 3), 2)
+    engine.run()
+    assert isinstance(long.owner.reason, kvpool.PoolExhaustedError)
+    assert short.owner.reason == "finished"
+    assert all_came_back(engine)
+
+
+def test_aborting_waiting_and_retracted_requests_frees_their_backups(load):
+    engine = example.Engine(load("falcon_h1"), pages=8, page_size=4)
+    retracted, waiting = engine.submit(0, tokens(0, 6), 9), engine.submit(1, tokens(1, 6), 9)
+    engine.step()
+    engine.retract(retracted)
+    assert engine.host.usage().held
+    engine.abort(retracted)
+    engine.abort(waiting)
+    engine.run()
+    assert all_came_back(engine)
+
+
+def test_a_failed_pass_ends_its_requests_and_caches_nothing(load):
+    engine = example.Engine(load("llama"), pages=8, page_size=4)
+    request = engine.submit(0, tokens(0, 9), 2)
+    with (
+        engine.paged.model.lm_head.register_forward_hook(lambda *_: 1 / 0),
+        pytest.raises(ZeroDivisionError),
+    ):
+        engine.run()
+    engine.run()
+    assert isinstance(request.owner.reason, ZeroDivisionError)
+    assert engine.paged.kv[0].usage().free == 8
+
+
+def test_the_command_prints_smollm2s_answer(load, device, monkeypatch, capsys):
+    load("smollm2")
+    question = "What is the capital of France?"
+    monkeypatch.setattr(sys, "argv", ["engine.py", question, "--max-new=8", "--device", device])
+    example.main()
+    assert "Paris" in capsys.readouterr().out

@@ -68,7 +68,7 @@ class AttentionLayer(CacheLayerMixin):
         return self.span.pool.spec.window or -1
 
 
-class HybridLayer(LinearAttentionLayer, AttentionLayer):  # type: ignore[misc]
+class HybridLayer(LinearAttentionLayer, AttentionLayer):  # type: ignore[no-untyped-call, override]
     """Attention and a recurrence side by side, as in Falcon-H1."""
 
     is_compileable = False

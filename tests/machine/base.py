@@ -1,5 +1,6 @@
 """The pools under test, what every rule uses, and what must hold after each."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant
 from machine import memory
-from machine.model import Model, Pool
+from machine.model import GIVEN_UP, Model, Pool
 
 import kvpool
 
@@ -33,11 +34,13 @@ class Base(RuleBasedStateMachine):
         self.kvs = [
             self._kv(spec, "target", 12, 4, "NHD", device),
             self._kv(spec, "draft", 9, 3, "HND", device),
+            self._kv(dataclasses.replace(spec, window=5), "window", 8, 4, "NHD", device),
         ]
         tensors = {"conv": ((3,), torch.float32), "ssm": ((2, 2), torch.float32)}
-        states = kvpool.StatePool(self.ledger, kvpool.StateSpec(2, tensors), slots=3, device=device)
+        states = kvpool.StatePool(self.ledger, kvpool.StateSpec(2, tensors), slots=5, device=device)
         slots = kvpool.SlotPool(self.ledger, slots=3, name="rows")
-        self.unit_pools = [*self.kvs, Pool(states, "state", 3, 56), Pool(slots, "slot", 3)]
+        self.states = Pool(states, "state", 5, 56)
+        self.unit_pools = [*self.kvs, self.states, Pool(slots, "slot", 3)]
         self.store = Pool(kvpool.BackupStore(self.ledger, capacity_bytes=2999), "store", 2999)
 
     def _kv(self, spec, name, pages, page_size, layout, device):
@@ -50,7 +53,7 @@ class Base(RuleBasedStateMachine):
             device=device,
             name=name,
         )
-        return Pool(real, "kv", pages, page_size * spec.bytes_per_token, page_size)
+        return Pool(real, "kv", pages, page_size * spec.bytes_per_token, page_size, spec.window)
 
     def teardown(self):
         for pin in self.model.pins:
@@ -69,22 +72,23 @@ class Base(RuleBasedStateMachine):
         self.model.violations += issubclass(kind, kvpool.OwnershipError)
         return caught.value
 
-    def is_short(self, wanted, call, kept=None):
+    def is_short(self, wanted, call, kept=None, returning=None):
         """Whether a pool lacks the units `wanted` of it. If so, `call` must fail and say why."""
-        short = {p.real: p for p in wanted if wanted[p] > self.model.available(p)}
+        can_have = {p: self.model.available(p) + (returning[p] if returning else 0) for p in wanted}
+        short = {p.real: p for p in wanted if wanted[p] > can_have[p]}
         if not short:
             return False
         error = self.refused(kvpool.PoolExhaustedError, call)
         pool = short[error.pool]
-        _, _, draining, _, free = self.model.usage(pool)
-        assert (error.wanted, error.available, error.draining) == (wanted[pool], free, draining)
+        assert (error.wanted, error.available) == (wanted[pool], can_have[pool])
+        assert error.draining == self.model.usage(pool)[2]
         needs = wanted + kept if kept else wanted
         assert error.never_fits == any(needs[p] > p.capacity for p in needs)
         return True
 
-    def adopt(self, real, pool, owner, **contents):
-        lease = self.model.add(real, pool, owner, **contents)
-        self.model.take(lease, real.pages if pool.kind == "kv" else [real.slot])
+    def adopt(self, real, pool, owner, first=0, **contents):
+        lease = self.model.add(real, pool, owner, units=[GIVEN_UP] * first, **contents)
+        self.model.take(lease, real.pages[first:] if pool.kind == "kv" else [real.slot])
         return lease
 
     def write(self, seq, start, stop, locations=None):
@@ -98,7 +102,12 @@ class Base(RuleBasedStateMachine):
     @invariant()
     def the_books_match(self):
         for pool in [*self.unit_pools, self.store]:
-            assert pool.real.usage() == self.model.usage(pool)
+            usage, expected = pool.real.usage(), self.model.usage(pool)
+            if pool.cache and not pool.cache.exact:
+                assert usage[:3] == expected[:3]
+                assert usage.cached <= expected[3]
+            else:
+                assert usage == expected
             assert pool.real.available == self.model.available(pool)
         for owner in self.model.owners:
             assert owner.real.leases == tuple(lease.real for lease in owner.leases)
@@ -117,7 +126,7 @@ class Base(RuleBasedStateMachine):
             assert real.pages == seq.indices
             assert len(seq.units) == seq.pool.units_for(seq.tokens)
             assert real.committed_pages() == seq.indices[: seq.pool.units_for(seq.committed)]
-            memory.check_tokens(real, seq.stamps)
+            memory.check_tokens(real, seq.stamps, seq.first * seq.pool.page_size)
         for lease in self.model.leases("state", "slot"):
             assert [lease.real.slot] == lease.indices
         for state in self.model.leases("state"):

@@ -1,15 +1,20 @@
 """Recognisable bytes: a stamp stands for a token's or a state's contents, in every element."""
 
+import functools
 import math
 
 import torch
 
 
+@functools.cache
+def elements(shape, salt):
+    return (torch.arange(math.prod(shape)).view(shape) + 16 * salt).float()
+
+
 def pattern(stamps, shape, salt, device):
     """`[len(stamps), *shape]`, exact in float32."""
-    elements = torch.arange(math.prod(shape)).view(shape) + 16 * salt
-    stamps = torch.tensor(stamps, dtype=torch.int64).view(-1, *[1] * len(shape))
-    return (stamps * 128 + elements).to(device, torch.float32)
+    stamps = torch.tensor(stamps, dtype=torch.float32).view(-1, *[1] * len(shape))
+    return torch.add(elements(shape, salt), stamps, alpha=128).to(device)
 
 
 def keys_and_values(kv, layer, stamps):
@@ -22,15 +27,19 @@ def write_tokens(kv, locations, stamps):
         kv.write(layer, locations, *keys_and_values(kv, layer, stamps))
 
 
-def check_tokens(seq, stamps):
+def check_tokens(seq, stamps, start):
     kv = seq.pool
     for layer in range(kv.spec.layers):
-        expected = keys_and_values(kv, layer, stamps)
-        assert all(map(torch.equal, kv.read(layer, seq), expected))
+        expected = keys_and_values(kv, layer, stamps[start:])
+        assert all(map(torch.equal, [t[start:] for t in kv.read(layer, seq)], expected))
 
 
 def state_tensors(state):
     return [state.pool.tensor(name)[:, state.slot] for name in state.pool.spec.tensors]
+
+
+def stamp_of(state):
+    return int(state_tensors(state)[0].flatten()[0]) // 128
 
 
 def write_state(state, stamp):

@@ -1,6 +1,8 @@
 """What the books should say, in plain Python.
 
-The model never predicts which unit the library hands out, only that nobody else has it.
+The model never predicts which unit the library hands out, only that nobody else has it. Nor does
+it predict what is evicted: it knows a cache exactly until the first eviction, and from then until
+the next `clear` it knows what the cache may have.
 """
 
 from dataclasses import dataclass, field
@@ -13,9 +15,23 @@ class Pool:
     capacity: int
     unit_bytes: int = 0
     page_size: int = 1
+    window: int | None = None
+    cache: "Cache | None" = None
 
     def units_for(self, tokens):
         return -(-tokens // self.page_size)
+
+    def window_start(self, committed):
+        return max(committed - self.window, 0) // self.page_size if self.window else 0
+
+
+@dataclass(eq=False)
+class Cache:
+    real: object
+    pools: list
+    entries: list = field(default_factory=list)
+    epoch: int = 0
+    exact: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +41,18 @@ class Unit:
     pool: Pool
     index: int | None
     amount: int = 1
+
+
+GIVEN_UP = Unit(None, 0)
+
+
+@dataclass(eq=False)
+class Entry:
+    """A cached page or checkpoint, under the salt and all the token ids up to its end."""
+
+    key: tuple
+    unit: Unit
+    stamps: list
 
 
 @dataclass(eq=False)
@@ -43,6 +71,19 @@ class Lease:
     committed: int = 0
     parts: list = field(default_factory=list)  # the leases in a backup
     fate: str | None = None
+    topic: int = 0  # which prompt its tokens are
+    epoch: int = 0
+
+    @property
+    def first(self):
+        return self.units.count(GIVEN_UP)
+
+    @property
+    def held(self):
+        return self.units[self.first :]
+
+    def lineage(self):
+        return {"topic": self.topic, "epoch": self.epoch}
 
     @property
     def tokens(self):
@@ -75,33 +116,49 @@ class Model:
         return [lease for lease in leases if not kinds or lease.pool.kind in kinds]
 
     def held(self, pool):
-        return {unit for lease in self.leases() if lease.pool is pool for unit in lease.units}
+        return {unit for lease in self.leases() if lease.pool is pool for unit in lease.held}
 
     def draining(self, pool):
         pinned = {unit for pin in self.pins for unit in pin.units if unit.pool is pool}
         return pinned - self.held(pool)
 
+    def cached(self, pool):
+        entries = pool.cache.entries if pool.cache else []
+        units = {entry.unit for entry in entries if entry.unit.pool is pool}
+        return units - self.held(pool) - self.draining(pool)
+
     def usage(self, pool):
         held, draining = amount(self.held(pool)), amount(self.draining(pool))
-        return pool.capacity, held, draining, 0, pool.capacity - held - draining
+        cached = len(self.cached(pool))
+        return pool.capacity, held, draining, cached, pool.capacity - held - draining - cached
 
     def available(self, pool):
-        return self.usage(pool)[-1]
+        return sum(self.usage(pool)[-2:])
 
     def is_pinned(self, lease):
         return any(lease in pin.leases for pin in self.pins)
 
     def add(self, real, pool, owner, **contents):
+        contents.setdefault("epoch", pool.cache.epoch if pool.cache else 0)
         owner.leases.append(lease := Lease(real, pool, owner, **contents))
         return lease
 
     def take(self, lease, indices):
-        """Accepts the library's choice of units, if they were free."""
+        """Accepts the library's choice of units, if they were available."""
         pool = lease.pool
         busy = {unit.index for unit in self.held(pool) | self.draining(pool)}
         assert len(set(indices)) == len(indices)
         assert set(indices) <= set(range(1, pool.capacity + 1)) - busy
+        if evicted := {unit for unit in self.cached(pool) if unit.index in indices}:
+            cache = pool.cache
+            assert not cache.exact or len(indices) > self.usage(pool)[-1], "evicted too early"
+            cache.entries = [entry for entry in cache.entries if entry.unit not in evicted]
+            cache.exact = False
         lease.units += [Unit(pool, index) for index in indices]
+
+    def slide(self, seq):
+        first = max(seq.first, seq.pool.window_start(seq.committed))
+        seq.units[:first] = [GIVEN_UP] * first
 
     def spend(self, lease, fate):
         lease.owner.leases.remove(lease)
@@ -110,7 +167,7 @@ class Model:
 
     def move(self, lease, real, owner):
         contents = {key: getattr(lease, key) for key in ("units", "stamps", "committed", "parts")}
-        heir = self.add(real, lease.pool, owner, **contents)
+        heir = self.add(real, lease.pool, owner, **contents, **lease.lineage())
         for pin in self.pins:
             if lease in pin.leases:
                 pin.leases.add(heir)

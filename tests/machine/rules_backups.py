@@ -14,7 +14,7 @@ class BackupRules(Base):
     def save(self, who):
         owner = pick(self.model.owners, who)
         parts = [lease for lease in owner.leases if lease.pool.kind in ("kv", "state")]
-        size = sum(len(part.units) * part.pool.unit_bytes for part in parts)
+        size = sum(len(part.held) * part.pool.unit_bytes for part in parts)
 
         def call():
             return self.store.real.save(owner.real)
@@ -31,10 +31,10 @@ class BackupRules(Base):
     @rule(which=picks)
     def restore(self, which):
         backup = pick(self.model.leases("store"), which)
-        wanted = Counter(unit.pool for part in backup.parts for unit in part.units)
+        wanted = Counter(unit.pool for part in backup.parts for unit in part.held)
         if self.is_short(wanted, backup.real.restore):
             return
         for real, part in zip(backup.real.restore(), backup.parts, strict=True):
             contents = {"stamps": list(part.stamps), "committed": part.committed}
-            self.adopt(real, part.pool, backup.owner, **contents)
+            self.adopt(real, part.pool, backup.owner, part.first, **contents, **part.lineage())
         self.model.spend(backup, "restored")

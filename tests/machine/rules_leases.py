@@ -10,7 +10,7 @@ from machine.model import Owner
 
 import kvpool
 
-wants = st.lists(st.tuples(st.integers(0, 3), st.integers(0, 14)), min_size=1, max_size=4)
+wants = st.lists(st.tuples(st.integers(0, 4), st.integers(0, 14)), min_size=1, max_size=4)
 
 
 class LeaseRules(Base):
@@ -51,27 +51,45 @@ class LeaseRules(Base):
     @precondition(lambda self: self.model.leases("kv"))
     @rule(batch=batches)
     def extend(self, batch):
-        growth = pick_batch(self.model.leases("kv"), batch)
-        wanted, kept = Counter(), Counter()
+        self.grow(pick_batch(self.model.leases("kv"), batch))
+
+    def grow(self, growth):
+        """Extends and writes, if the pools allow it."""
+        wanted = Counter()
         for seq, more in growth.items():
             wanted[seq.pool] += seq.pool.units_for(seq.tokens + more) - len(seq.units)
-            kept[seq.pool] += len(seq.units)
+        before = {seq: list(seq.units) for seq in growth}
+        available = {pool: self.model.available(pool) for pool in wanted}
+
+        def slide():
+            for seq, more in growth.items():
+                if more:
+                    self.model.slide(seq)
 
         def call():
             self.ledger.extend([seq.real for seq in growth], list(growth.values()))
 
-        if self.is_short(wanted, call, kept):
-            return
+        # What the windows give up counts, though a refused call gives up nothing.
+        slide()
+        returning = {pool: self.model.available(pool) - available[pool] for pool in wanted}
+        kept = Counter(unit.pool for unit in {unit for seq in growth for unit in seq.held})
+        for seq in growth:
+            seq.units = before[seq]
+        if self.is_short(wanted, call, kept, returning):
+            return False
         call()
+        slide()
         for seq, more in growth.items():
             self.model.take(seq, seq.real.pages[len(seq.units) :])
             self.write(seq, seq.tokens, seq.tokens + more)
+        return True
 
     @precondition(lambda self: self.model.leases("kv", "state"))
     @rule(batch=batches)
     def commit(self, batch):
-        counts = pick_batch(self.model.leases("kv", "state"), batch)
+        self.commit_counts(pick_batch(self.model.leases("kv", "state"), batch))
 
+    def commit_counts(self, counts):
         def call():
             self.ledger.commit([lease.real for lease in counts], list(counts.values()))
 

@@ -9,6 +9,7 @@ from machine.base import Base, batches, pick, pick_batch, picks
 import kvpool
 
 FORMATS = "block_table", "csr"
+WIDTH = 128  # a windowed sequence outgrows its pool
 
 
 class TableRules(Base):
@@ -18,7 +19,7 @@ class TableRules(Base):
             (pool, format): kvpool.PageTables(
                 pool.real,
                 max_seqs=4,
-                max_len=pool.capacity * pool.page_size,
+                max_len=WIDTH * pool.page_size,
                 max_new_tokens=32,
                 format=format,
             )
@@ -60,6 +61,19 @@ class TableRules(Base):
             check = check_csr if format == "csr" else check_block_table
             check(step, pool, pages, lengths + [1] * padding)
 
+    @precondition(lambda self: self.writable())
+    @rule(which=picks, accepted=st.lists(picks, min_size=1, max_size=4))
+    def accept_a_branch_of_drafts(self, which, accepted):
+        seq = pick(self.writable(), which)
+        drafts = range(seq.committed, seq.tokens)
+        branch = [pick(drafts, index) for index in accepted[: len(drafts)]]
+        start, stop = seq.committed, seq.committed + len(branch)
+        locations = seq.real.locations()
+        seq.pool.real.move(locations[start:stop], locations[branch])
+        seq.stamps[start:stop] = [seq.stamps[token] for token in branch]
+        seq.real.commit(len(branch))
+        seq.committed = stop
+
     @precondition(lambda self: self.model.leases("kv"))
     @rule(which=picks, format=st.sampled_from(FORMATS))
     def write_past_what_is_uncommitted(self, which, format):
@@ -74,7 +88,7 @@ def check_block_table(step, pool, pages, lengths):
         assert row[:used] == held[:used]
         # Room beyond this step's length may be listed or not.
         assert row[used : len(held)] in (held[used:], [0] * (len(held) - used))
-        assert row[len(held) :] == [0] * (pool.capacity - len(held))
+        assert row[len(held) :] == [0] * (WIDTH - len(held))
 
 
 def check_csr(step, pool, pages, lengths):

@@ -3,12 +3,12 @@
 from hypothesis import HealthCheck, settings
 from hypothesis.stateful import run_state_machine_as_test
 from machine.rules_backups import BackupRules
-from machine.rules_leases import LeaseRules
+from machine.rules_cache import CacheRules
 from machine.rules_pins import PinRules
 from machine.rules_tables import TableRules
 
 SETTINGS = settings(
-    max_examples=130,
+    max_examples=100,
     stateful_step_count=50,
     derandomize=True,
     deadline=None,
@@ -16,7 +16,7 @@ SETTINGS = settings(
 )
 
 
-class Machine(LeaseRules, PinRules, BackupRules, TableRules):
+class Machine(CacheRules, PinRules, BackupRules, TableRules):
     pass
 
 

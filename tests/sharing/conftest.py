@@ -1,0 +1,10 @@
+import pytest
+from sharing.support import Rig
+
+
+@pytest.fixture
+def rig(device):
+    """Makes pools and owners, and checks at the end that everything came back."""
+    rig = Rig(device)
+    yield rig
+    rig.finish()

@@ -1,0 +1,126 @@
+"""A stand-in for a model: a token's key is a hash of every id up to it, so a wrong hit shows."""
+
+import contextlib
+from itertools import accumulate
+
+import pytest
+import torch
+
+import kvpool
+
+PAGE = 4
+
+
+def ids(tokens, base=0):
+    return list(range(base + 1, base + tokens + 1))
+
+
+def hashes(token_ids):
+    return list(accumulate(token_ids, lambda h, i: (h * 31 + i) % 1_000_003, initial=7))[1:]
+
+
+def split(pool):
+    """`(held, draining, cached, free)`."""
+    usage = pool.usage()
+    assert pool.available == usage.cached + usage.free
+    return usage.held, usage.draining, usage.cached, usage.free
+
+
+def write(kv, locations, values):
+    k = torch.tensor(values, dtype=torch.float32, device=kv.device).view(-1, 1, 1)
+    for layer in range(kv.spec.layers):
+        kv.write(layer, locations, k + layer, -k)
+
+
+def read(seq, start=0):
+    (k, v), (k1, v1) = (seq.pool.read(layer, seq) for layer in range(2))
+    rows = [t[start : seq.committed].flatten().tolist() for t in (k, -v, k1 - 1, -v1)]
+    assert rows == rows[:1] * 4
+    return rows[0]
+
+
+def run(leases, token_ids):
+    """Computes and commits those of the tokens that the leases lack."""
+    for lease in leases:
+        start = lease.committed
+        if isinstance(lease, kvpool.KVLease):
+            lease.extend(len(token_ids) - lease.tokens)
+            write(lease.pool, lease.locations(start), hashes(token_ids)[start:])
+        else:
+            lease.pool.tensor("ssm")[0, lease.slot] = hashes(token_ids)[-1]
+        lease.commit(len(token_ids) - start)
+
+
+def holds(lease, token_ids):
+    """Whether it has committed just these tokens, and has the bytes that the next one needs."""
+    if lease.committed != len(token_ids):
+        return False
+    if not isinstance(lease, kvpool.KVLease):
+        return lease.pool.tensor("ssm")[0, lease.slot].item() == [0, *hashes(token_ids)][-1]
+    start = max(len(token_ids) - (lease.pool.spec.window or len(token_ids)), 0)
+    return read(lease, start) == hashes(token_ids)[start:]
+
+
+class Rig:
+    def __init__(self, device):
+        self.ledger, self.device, self.pools, self.owners = kvpool.Ledger(), device, [], []
+
+    def kv(self, pages=8, *, window=None, page_size=PAGE, layout="NHD"):
+        spec = kvpool.KVSpec(2, 1, 1, dtype=torch.float32, window=window)
+        shape = {"pages": pages, "page_size": page_size, "layout": layout}
+        name = f"kv{len(self.pools)}"
+        return self._add(kvpool.KVPool(self.ledger, spec, **shape, device=self.device, name=name))
+
+    def states(self, slots=4):
+        spec = kvpool.StateSpec(1, {"ssm": ((1,), torch.float32)})
+        name = f"state{len(self.pools)}"
+        pool = kvpool.StatePool(self.ledger, spec, slots=slots, device=self.device, name=name)
+        return self._add(pool)
+
+    def host(self):
+        return self._add(kvpool.BackupStore(self.ledger, capacity_bytes=4096))
+
+    def _add(self, pool):
+        self.pools.append(pool)
+        return pool
+
+    def owner(self):
+        self.owners.append(self.ledger.owner(len(self.owners)))
+        return self.owners[-1]
+
+    def prefill(self, kv, token_ids):
+        seq = kv.alloc(self.owner(), 0)
+        run([seq], token_ids)
+        return seq
+
+    def serve(self, cache, token_ids, salt=None):
+        """A whole request, with a checkpoint at its end if it can have one. Returns its hit."""
+        with self.owner() as req:
+            leases = cache.match(req, token_ids, salt=salt)
+            hit = leases[0].committed
+            assert all(holds(lease, token_ids[:hit]) for lease in leases)
+            run(leases, token_ids)
+            seqs = [lease for lease in leases if isinstance(lease, kvpool.KVLease)]
+            states = [lease for lease in leases if lease not in seqs]
+            checkpoint = states[0] if states and len(token_ids) % PAGE == 0 else None
+            cache.insert(seqs, token_ids, checkpoint=checkpoint, salt=salt)
+        return hit
+
+    @contextlib.contextmanager
+    def refuses(self, kind, match=None):
+        """The block raises, and leaves the books as they were."""
+        before = self._books()
+        with pytest.raises(kind, match=match) as caught:
+            yield caught
+        assert self._books() == before
+
+    def _books(self):
+        leases = [owner.leases for owner in self.owners]
+        return self.ledger.digest(), [pool.usage() for pool in self.pools], leases
+
+    def finish(self):
+        self.ledger.audit()
+        for owner in self.owners:
+            owner.retire("the test is over")
+        self.ledger.check(live=[])
+        assert all(pool.available == pool.usage().capacity for pool in self.pools)

@@ -1,9 +1,17 @@
 #include <set>
 
+#include "core/prefix_cache.h"
 #include "rig.h"
 
 namespace kvpool::tests {
 namespace {
+
+// Four prompts that part ways at different depths, two of them inside a page.
+std::vector<int64_t> prompt(int64_t topic, int64_t tokens) {
+  std::vector<int64_t> ids(tokens);
+  for (int64_t i = 2 * topic; i < tokens; ++i) ids[i] = topic;
+  return ids;
+}
 
 // Returns the digest. Any token may be picked, spent or not, so many of the calls are refused.
 uint64_t walk(unsigned seed) {
@@ -13,21 +21,54 @@ uint64_t walk(unsigned seed) {
   core::Ledger ledger(seed % 2);
   core::UnitPool& kv = ledger.add_pool({"kv", core::Kind::kv, 24, 3, 0, 10});
   core::UnitPool& states = ledger.add_pool({"states", core::Kind::state, 5, 1, 0, 7});
+  core::UnitPool& window = ledger.add_pool({"window", core::Kind::kv, 12, 3, 4, 10});
+  // Each mix of pools evicts in its own way, and their order must not matter.
+  std::vector<core::UnitPool*> mixes[] = {
+      {&kv}, {&window}, {&kv, &window}, {&states, &kv}, {&window, &states, &kv}};
+  core::PrefixCache cache(mixes[seed % std::size(mixes)]);
   core::Store& store = ledger.add_store("host", 200);
   std::vector<Owner> owners(4);
   std::vector<Lease> leases;
   std::vector<core::Ref<core::Pin>> pins;
-  std::vector<std::vector<core::Unit>> pinned;  // each pin's pages, while it lasts
+  using Pages = std::set<std::pair<const core::Pool*, core::Unit>>;
+  auto add_pages = [](Pages& pages, const core::Lease& lease) {
+    if (!lease.live()) return;
+    for (core::Unit unit : lease.held()) pages.emplace(lease.pool, unit);
+  };
+  std::vector<Pages> pinned;  // each pin's units, while it lasts
   int names = 0, refused = 0;
   for (Owner& owner : owners) owner = ledger.open({std::to_string(++names)}, kHere);
   leases.push_back(ledger.alloc(*owners[0], {&kv, 1}, kHere));
 
+  // A request's start: it takes its hit, then prefills and inserts chunk by chunk.
+  auto serve = [&](core::Owner& owner, std::vector<Lease>& made) {
+    std::vector<int64_t> ids = prompt(below(4), below(20));
+    std::string salt = below(5) ? "" : "other";
+    int64_t done = cache.peek(ids, salt);
+    if (!cache.match(owner, ids, salt, made, kHere)) return;
+    std::vector<core::Lease*> all, seqs;
+    core::Lease* state = nullptr;
+    for (Lease& lease : made) {
+      REQUIRE(lease->committed == done);
+      REQUIRE(std::ranges::count(lease->held(), 0) == 0);
+      all.push_back(lease.get());
+      (lease->kind == core::Kind::kv ? seqs.emplace_back() : state) = lease.get();
+    }
+    while (int64_t chunk = std::min(3 + 3 * below(2), std::ssize(ids) - done)) {
+      if (!ledger.extend(seqs, {chunk}, kHere)) return;
+      ledger.commit(all, {chunk}, kHere);
+      done += chunk;
+      Lease checkpoint = state && done % 3 == 0 ? ledger.fork(*state, owner, {}, kHere) : nullptr;
+      cache.insert(seqs, core::TokenIds(ids).first(done), checkpoint.get(), salt, kHere);
+    }
+  };
+
   auto act = [&](Owner& owner, core::Lease* lease) {
     std::vector<Lease> made;
-    core::Want wants[] = {{&kv, below(20)}, {&states}};
+    core::Want wants[] = {{below(2) ? &kv : &window, below(20)}, {&states}};
     core::Pinnable item{lease->owner.get(), lease};
     bool is_seq = lease->kind == core::Kind::kv;
-    switch (below(11)) {
+    switch (below(18)) {
       case 0:
         ledger.alloc(*owner, {wants, size_t(1 + below(2))}, made, kHere);
         break;
@@ -48,7 +89,7 @@ uint64_t walk(unsigned seed) {
         break;
       case 6:
         pins.push_back(ledger.pin({&item, 1}, "work", 60, kHere));
-        pinned.push_back(is_seq ? lease->units : std::vector<core::Unit>());
+        add_pages(pinned.emplace_back(), *lease);
         break;
       case 7:
         if (size_t i = below(pins.size() + 1); i < pins.size()) {
@@ -62,6 +103,24 @@ uint64_t walk(unsigned seed) {
         break;
       case 9:
         if (lease->kind == core::Kind::backup) ledger.restore(*lease, made, kHere);
+        break;
+      case 10:
+        if (lease->kind != core::Kind::backup) {
+          auto tokens = is_seq ? std::optional(below(lease->committed + 2)) : std::nullopt;
+          if (core::Lease* child = ledger.fork(*lease, *owner, tokens, kHere))
+            made.push_back(child);
+        }
+        break;
+      case 11:
+      case 12:
+        serve(*owner, made);
+        break;
+      case 13:
+        // Any ids at all: the books must survive a caller who lies about them.
+        if (is_seq) cache.insert({&lease, 1}, prompt(below(4), below(12)), nullptr, "", kHere);
+        break;
+      case 14:
+        if (below(20) == 0) cache.clear();
         break;
       default:
         ledger.retire(*owner, kHere);
@@ -84,24 +143,28 @@ uint64_t walk(unsigned seed) {
       REQUIRE(ledger.digest() == before);
     }
     ledger.audit();
-    std::set<core::Unit> busy;
+    Pages busy;
     for (auto& pages : pinned) busy.insert(pages.begin(), pages.end());
     for (Owner& holder : owners) {
-      for (core::Lease& held : holder->leases) {
-        if (held.pool == &kv) busy.insert(held.units.begin(), held.units.end());
-      }
+      for (core::Lease& held : holder->leases) add_pages(busy, held);
     }
-    REQUIRE(kv.available() == kv.capacity - int64_t(busy.size()));
+    for (core::UnitPool* pool : {&kv, &window, &states}) {
+      int64_t taken = std::ranges::count(busy, pool, &Pages::value_type::first);
+      REQUIRE(pool->available() == pool->capacity - taken);
+    }
   }
   CHECK(refused > 0);
+  CHECK(ledger.prefix_hit_tokens > 0);
+  CHECK(kv.evicted + window.evicted > 0);
   for (Owner& owner : owners) ledger.retire(*owner, kHere);
   for (auto& pin : pins) ledger.release(*pin, kHere);
+  cache.clear();
   for (auto& pool : ledger.pools()) CHECK(pool->usage().free == pool->usage().capacity);
   return ledger.digest();
 }
 
-TEST_CASE("in a random walk the books add up, and a page is free unless held or pinned") {
-  for (unsigned seed = 1; seed <= 4; ++seed) CHECK(walk(seed) == walk(seed));
+TEST_CASE("in a random walk the books add up, and a unit is available unless held or pinned") {
+  for (unsigned seed = 1; seed <= 5; ++seed) CHECK(walk(seed) == walk(seed));
 }
 
 }  // namespace

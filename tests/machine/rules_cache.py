@@ -77,6 +77,12 @@ class CacheRules(LeaseRules, ForkRules):
             aligned = state.pool.kind == "state" and done % seqs[0].pool.page_size == 0
             self.insert(seqs, done, self.copy_state(state, owner) if aligned else None)
 
+    @rule(who=picks, first=topics, second=topics, tokens=st.integers(5, 13), more=st.integers(0, 5))
+    def two_turns_of_a_hybrid_model(self, who, first, second, tokens, more):
+        """By chance alone, three pools would seldom all have the same prefix."""
+        self.serve(0, who, first, tokens, pages=1, ends=True)
+        self.serve(0, -1, second, tokens + more, pages=1, ends=True)
+
     @rule(which=picks, who=picks, topic=topics)
     def look_up(self, which, who, topic):
         self.match(pick(self.caches, which), pick(self.model.owners, who), topic, 19)

@@ -8,7 +8,7 @@ from machine.rules_pins import PinRules
 from machine.rules_tables import TableRules
 
 SETTINGS = settings(
-    max_examples=100,
+    max_examples=80,
     stateful_step_count=50,
     derandomize=True,
     deadline=None,

@@ -14,6 +14,7 @@ struct CpuTeam {
   static constexpr int32_t rank = 0, size = 1;
   void copy(void* to, const void* from, int64_t bytes) const { std::memcpy(to, from, bytes); }
   void fill(void* to, uint8_t value, int64_t bytes) const { std::memset(to, value, bytes); }
+  void add(uint64_t* to, uint64_t value) const { __atomic_fetch_add(to, value, __ATOMIC_RELAXED); }
 };
 
 #ifdef __x86_64__

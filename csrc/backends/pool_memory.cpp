@@ -32,17 +32,18 @@ PoolMemory::PoolMemory(std::shared_ptr<Queue> queue, std::vector<kernels::Plane>
 kernels::CopyUnits PoolMemory::on_units(Op op, int64_t count) const {
   kernels::CopyUnits kernel{};
   kernel.op = op;
-  kernel.planes = reinterpret_cast<const kernels::Plane*>(device_planes_.get());
-  kernel.plane_count = int32_t(planes_.size());
+  kernel.planes = device_planes();
+  kernel.plane_count = plane_count();
   kernel.unit_bytes = unit_bytes_;
   kernel.end = count * unit_bytes_;
   kernel.tile = queue_->tile_bytes();
   return kernel;
 }
 
-void PoolMemory::zero(core::Unit unit) {
-  kernels::CopyUnits kernel = on_units(Op::fill, 1);
-  kernel.unit = unit;
+void PoolMemory::fill(core::Unit first, int64_t count, uint8_t value) const {
+  kernels::CopyUnits kernel = on_units(Op::fill, count);
+  kernel.unit = first;
+  kernel.value = value;
   Work(*queue_).launch(kernel);
 }
 
@@ -66,7 +67,7 @@ void PoolMemory::load(core::Units units, core::Store& store,
 void PoolMemory::transfer(Op op, core::Units units, HostMemory& host,
                           std::span<const core::Extent> extents) {
   bool on_gpu = bool(queue_->driver());
-  bool by_engine = on_gpu && unit_bytes_ / int64_t(planes_.size()) >= kLargePieceBytes;
+  bool by_engine = on_gpu && unit_bytes_ / plane_count() >= kLargePieceBytes;
   // Also after a failure, since some of the copies may be queued.
   struct Stamp {
     HostMemory& host;
@@ -100,7 +101,7 @@ void PoolMemory::transfer(Op op, core::Units units, HostMemory& host,
 kernels::CopyTokens PoolMemory::on_tokens(bool scatter, std::span<const int64_t> locations) const {
   kernels::CopyTokens kernel{};
   kernel.scatter = scatter;
-  kernel.planes = reinterpret_cast<const kernels::Plane*>(device_planes_.get());
+  kernel.planes = device_planes();
   kernel.locations = locations.data();
   kernel.tokens = int64_t(locations.size());
   kernel.page_size = page_size_;
@@ -129,9 +130,9 @@ void PoolMemory::copy_layer(bool scatter, int64_t first_plane, std::span<const i
 void PoolMemory::copy_packed(bool scatter, std::span<const int64_t> locations, std::byte* buffer,
                              const int64_t* origins) {
   kernels::CopyTokens kernel = on_tokens(scatter, locations);
-  kernel.plane_count = int32_t(planes_.size());
+  kernel.plane_count = plane_count();
   kernel.packed = true;
-  kernel.token_bytes = unit_bytes_ / page_size_;
+  kernel.token_bytes = token_bytes();
   kernel.rows[0] = {buffer, kernel.token_bytes, 0};
   kernel.origins = origins;
   Work(*queue_).launch(kernel);

@@ -13,7 +13,8 @@ class PoolMemory final : public core::Memory {
              int64_t page_size);
   ~PoolMemory() override { wait_quietly(queue_->mark()); }
 
-  void zero(core::Unit unit) override;
+  void zero(core::Unit unit) override { fill(unit, 1, 0); }
+  void fill(core::Unit first, int64_t count, uint8_t value) const;
   void copy(core::Unit to, core::Unit from) override;
   void save(core::Units units, core::Store& store, std::span<const core::Extent> extents) override;
   void load(core::Units units, core::Store& store, std::span<const core::Extent> extents) override;
@@ -26,6 +27,11 @@ class PoolMemory final : public core::Memory {
                    const int64_t* origins = nullptr);
 
   Queue& queue() const { return *queue_; }
+  const kernels::Plane* device_planes() const {
+    return reinterpret_cast<const kernels::Plane*>(device_planes_.get());
+  }
+  int32_t plane_count() const { return int32_t(planes_.size()); }
+  int64_t token_bytes() const { return unit_bytes_ / page_size_; }
 
  private:
   using Op = kernels::CopyUnits::Op;

@@ -2,9 +2,12 @@
 
 #include "bindings/classes.h"
 #include "bindings/convert.h"
+#include "bindings/reports.h"
 
 namespace kvpool::bindings {
 namespace {
+
+constexpr size_t kLongestHistory = 64;
 
 nb::handle exhausted_type;
 
@@ -44,8 +47,16 @@ nb::object to_error(core::Violation violation) {
   return error;
 }
 
-nb::object count(LedgerHandle& ledger, nb::object error) {
+nb::object record(const core::Violation& violation) {
+  LedgerHandle& ledger = handle_of(*violation.ledger);
+  std::vector<memcheck::Event> history;
+  if (ledger.watcher && violation.owner)
+    history = ledger.watcher->ring.events(violation.owner.get());
+  if (history.size() > kLongestHistory)
+    history.erase(history.begin(), history.end() - kLongestHistory);
+  nb::object error = to_error(violation);
   ++ledger.violations;
+  journal_of(ledger).attr("add")(ledger.self, error, to_python(history));
   return error;
 }
 
@@ -56,7 +67,7 @@ void translate(const std::exception_ptr& thrown, void*) {
     std::rethrow_exception(thrown);
   } catch (const core::Violation& violation) {
     try {
-      set_error(count(handle_of(*violation.ledger), to_error(violation)));
+      set_error(record(violation));
     } catch (nb::python_error& interruption) {
       interruption.restore();
     }
@@ -87,13 +98,29 @@ void reclaim(OrphansHandle& self, bool pins, nb::object reason) {
 
 void deliver(const core::Violation& violation) {
   LedgerHandle& ledger = handle_of(*violation.ledger);
-  nb::object error = count(ledger, to_error(violation));
+  nb::object error = record(violation);
   if (nb::object callback = ledger.on_violation; callback && violation.survivable()) {
     callback(error);
     return;
   }
   set_error(error);
   throw nb::python_error();
+}
+
+nb::object journal_of(LedgerHandle& ledger) {
+  if (!ledger.journal) {
+    nb::object made = python("kvpool._journal", "Journal")();
+    if (!ledger.journal) ledger.journal = made;  // another thread may have been quicker
+  }
+  return ledger.journal;
+}
+
+void before_acquiring(LedgerHandle& ledger, const core::Pool* pool) {
+  nb::object pool_object = nb::borrow(pool ? static_cast<PyObject*>(pool->handle) : nullptr);
+  if (ledger.books.has_unreported()) {
+    if (auto violation = ledger.books.take_unreported()) deliver(*violation);
+  }
+  if (nb::object hook = ledger.on_acquire; hook && pool_object) hook(pool_object);
 }
 
 void violate(LedgerHandle& ledger, nb::handle error, nb::handle headline, nb::handle owner,

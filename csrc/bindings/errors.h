@@ -23,22 +23,30 @@ void violate(LedgerHandle& ledger, nb::handle error, nb::handle headline, nb::ha
 // cost several microseconds, and a full pool is ordinary.
 [[gnu::noinline]] nb::object exhausted(const LedgerHandle& ledger);
 
+// A `kvpool._journal.Journal`, made on first use.
+nb::object journal_of(LedgerHandle& ledger);
+
+[[gnu::cold, gnu::noinline]] void before_acquiring(LedgerHandle& ledger, const core::Pool* pool);
+
 // What each acquiring call does first.
-inline void report_drops(LedgerHandle& ledger) {
-  if (ledger.books.has_unreported()) [[unlikely]] {
-    if (auto violation = ledger.books.take_unreported()) deliver(*violation);
+inline void begin_acquiring(LedgerHandle& ledger, const core::Pool* pool) {
+  if (ledger.books.has_unreported() || ledger.on_acquire) [[unlikely]] {
+    before_acquiring(ledger, pool);
   }
 }
 
+// Returns false if the call threw a violation that `on_violation` then took.
 template <class Call>
-void surviving(Call call) {
+bool surviving(Call call) {
   std::optional<core::Violation> found;
   try {
-    return call();
+    call();
+    return true;
   } catch (core::Violation& violation) {
     found = std::move(violation);
   }
   deliver(*found);
+  return false;
 }
 
 }  // namespace kvpool::bindings

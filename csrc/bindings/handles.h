@@ -15,6 +15,7 @@
 
 #include "backends/pool_memory.h"
 #include "core/ledger.h"
+#include "memcheck/strict.h"
 
 namespace kvpool::bindings {
 
@@ -28,7 +29,7 @@ using core::Ref;
 struct StoreHandle;
 
 struct LedgerHandle {
-  LedgerHandle(nb::handle self, bool strict, nb::object on_violation);
+  LedgerHandle(nb::handle self, std::optional<int64_t> strict_budget, nb::object on_violation);
 
   // The queue of GPU `device`, or of the CPU for -1.
   std::shared_ptr<backends::Queue> queue(int device);
@@ -41,6 +42,9 @@ struct LedgerHandle {
   nb::handle self;
   nb::object on_violation;
   std::map<int, std::shared_ptr<backends::Queue>> queues;
+  std::unique_ptr<memcheck::Strict> watcher;  // in strict mode
+  nb::object journal;                         // the violations so far, as plain data
+  nb::object on_acquire;  // for testing: called with the pool, before each acquiring call
   std::vector<StoreHandle*> stores;
   std::vector<core::Lease*> leases;  // scratch for a batch call
   std::vector<core::Owner*> owners;
@@ -48,9 +52,10 @@ struct LedgerHandle {
 
   int traverse(visitproc visit, void* arg) {
     KVPOOL_VISIT(on_violation);
+    KVPOOL_VISIT(on_acquire);
     return 0;
   }
-  void clear() { on_violation.reset(); }
+  void clear() { on_violation.reset(), on_acquire.reset(); }
 };
 
 inline LedgerHandle& handle_of(const core::Ledger& books) {
@@ -181,7 +186,7 @@ struct OrphansHandle : Member {
 
 // The token types, for telling them apart quickly. They are final, and only kvpool makes them.
 struct TokenTypes {
-  PyTypeObject *owner, *pin, *lease[4];
+  PyTypeObject *owner, *pin, *lease[5];
 };
 inline TokenTypes token_types;
 

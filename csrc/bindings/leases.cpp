@@ -75,7 +75,7 @@ nb::object extend(KVLease& self, nb::handle n) {
   LedgerHandle& ledger = self.ledger();
   core::Site site = caller(ledger);
   int64_t tokens = to_int(n, "n");
-  report_drops(ledger);
+  begin_acquiring(ledger, self.record->pool);
   core::Lease* seq = self.record.get();
   return ledger.books.extend({&seq, 1}, {tokens}, site) ? nb::none() : exhausted(ledger);
 }
@@ -104,7 +104,7 @@ nb::object fork(LeaseHandle& self, nb::handle owner_object, nb::handle tokens_ob
   OwnerHandle& owner = to_owner(owner_object);
   std::optional<int64_t> tokens;
   if (!tokens_object.is_none()) tokens = to_int(tokens_object, "tokens");
-  report_drops(ledger);
+  begin_acquiring(ledger, self.record->pool);
   owner.keep_pool(*self.record->pool);
   core::Lease* child = ledger.books.fork(*self.record, *owner.record, tokens, site);
   return child ? wrap(child) : exhausted(ledger);
@@ -113,7 +113,7 @@ nb::object fork(LeaseHandle& self, nb::handle owner_object, nb::handle tokens_ob
 nb::object skip_to_window(KVLease& self, int64_t tokens) {
   LedgerHandle& ledger = self.ledger();
   core::Site site = caller(ledger);
-  report_drops(ledger);
+  begin_acquiring(ledger, self.record->pool);
   return ledger.books.skip_to_window(*self.record, tokens, site) ? nb::none() : exhausted(ledger);
 }
 
@@ -138,10 +138,14 @@ nb::object locations(KVLease& self, nb::handle start, nb::handle stop) {
   return tensor;
 }
 
+const core::Pool* saved_from(const core::Lease& backup) {
+  return backup.saved && !backup.saved->parts.empty() ? backup.saved->parts[0].pool : nullptr;
+}
+
 nb::object restore(Backup& self) {
   LedgerHandle& ledger = self.ledger();
   core::Site site = caller(ledger);
-  report_drops(ledger);
+  begin_acquiring(ledger, saved_from(*self.record));
   std::vector<Ref<core::Lease>> leases;
   return ledger.books.restore(*self.record, leases, site) ? wrap(leases) : exhausted(ledger);
 }
@@ -206,6 +210,9 @@ void bind_leases(nb::module_& module) {
 
   bind_lease<core::Kind::slot>(module, "SlotLease", "One numbered thing.")
       .def_prop_ro("slot", [](SlotLease& self) { return read(self).units[0]; });
+
+  bind_lease<core::Kind::shadow>(module, "ShadowLease",
+                                 "All that an owner holds in a shadow pool.");
 
   bind_lease<core::Kind::backup>(module, "Backup", "An owner's KV and state, on the host.")
       .def("restore", restore, "Spends the backup and returns new leases, in the order saved.");

@@ -5,13 +5,27 @@
 #include "bindings/classes.h"
 #include "bindings/convert.h"
 #include "bindings/errors.h"
-#include "core/holders.h"
+#include "bindings/reports.h"
 
 namespace kvpool::bindings {
+namespace {
 
-LedgerHandle::LedgerHandle(nb::handle self, bool strict, nb::object on_violation)
-    : books(strict), strict(strict), self(self), on_violation(std::move(on_violation)) {
+template <class Result, class... Arguments>
+Result call(nb::handle function, Arguments... arguments) {
+  nb::error_scope in_flight;  // strict mode has work to queue in destructors too
+  return nb::cast<Result>(function(arguments...));
+}
+
+}  // namespace
+
+LedgerHandle::LedgerHandle(nb::handle self, std::optional<int64_t> strict_budget,
+                           nb::object on_violation)
+    : books(/*reuse_last=*/strict_budget.has_value()),
+      strict(strict_budget),
+      self(self),
+      on_violation(std::move(on_violation)) {
   books.handle = this;
+  if (strict) books.watcher = (watcher = std::make_unique<memcheck::Strict>(*strict_budget)).get();
 }
 
 std::shared_ptr<backends::Queue> LedgerHandle::queue(int device) {
@@ -22,11 +36,11 @@ std::shared_ptr<backends::Queue> LedgerHandle::queue(int device) {
   nb::handle ask = nb::object(backend[1]).release();
   std::shared_ptr<backends::Queue> made;
   if (driver.is_none()) {
-    made = std::make_shared<backends::CpuQueue>([ask] { return nb::cast<int>(ask()); });
+    made = std::make_shared<backends::CpuQueue>([ask] { return call<int>(ask); });
   } else {
     made = std::make_shared<backends::StreamQueue>(
         *static_cast<std::shared_ptr<backends::Driver>*>(nb::cast<nb::capsule>(driver).data()),
-        [ask, device] { return nb::cast<backends::Stream>(ask(device)); });
+        [ask, device] { return call<backends::Stream>(ask, device); });
   }
   return queues.try_emplace(device, std::move(made)).first->second;
 }
@@ -37,14 +51,20 @@ struct Fence {
   std::vector<backends::Mark> marks;
 };
 
-void init(nb::pointer_and_handle<LedgerHandle> self, nb::handle strict, nb::object on_violation) {
+void init(nb::pointer_and_handle<LedgerHandle> self, nb::handle strict, nb::object on_violation,
+          nb::handle strict_budget) {
   if (on_violation.is_none()) {
     on_violation.reset();
   } else if (!PyCallable_Check(on_violation.ptr())) {
     wrong_type("on_violation", "a callable or None", on_violation);
   }
-  bool is_strict = nb::cast<bool>(python("kvpool._settings", "strict")(strict));
-  new (self.p) LedgerHandle(self.h, is_strict, std::move(on_violation));
+  std::optional<int64_t> budget;
+  if (nb::object bytes = python("kvpool._settings", "strict_budget")(strict, strict_budget);
+      !bytes.is_none()) {
+    budget = to_int(bytes, "strict_budget");
+    python("kvpool._journal", "list_at_exit")(self.h);
+  }
+  new (self.p) LedgerHandle(self.h, budget, std::move(on_violation));
 }
 
 nb::object open(LedgerHandle& self, nb::object id) {
@@ -77,7 +97,7 @@ nb::object alloc(LedgerHandle& self, nb::handle owner_object, nb::args arguments
     if (!wants.back().pool->handle) core::bad_argument("a want changed while it was being read");
     owner.keep_pool(*wants.back().pool);
   }
-  report_drops(self);
+  begin_acquiring(self, wants.empty() ? nullptr : wants[0].pool);
   std::vector<Ref<core::Lease>> leases;
   return self.books.alloc(*owner.record, wants, leases, site) ? wrap(leases) : exhausted(self);
 }
@@ -86,7 +106,8 @@ nb::object extend(LedgerHandle& self, nb::handle seqs, nb::handle n) {
   core::Site site = caller(self);
   CountsArgument counts(n, "n");
   Items items(seqs, "seqs", "a list of KVLeases");
-  report_drops(self);
+  bool has_first = !(*items).empty() && is_lease((*items)[0]);
+  begin_acquiring(self, has_first ? lease_in((*items)[0]).pool : nullptr);
   auto leases = to_sequences(self, items);
   return self.books.extend(leases, counts.of(leases.size()), site) ? nb::none() : exhausted(self);
 }
@@ -133,25 +154,6 @@ nb::object pin(LedgerHandle& self, nb::handle pinned, nb::handle label_object,
   return made;
 }
 
-nb::object to_python(const core::Holder& holder) {
-  nb::list owners, holdings;
-  for (const core::Name& name : holder.owners) owners.append(from_name(name));
-  for (auto [pool, amount, site] : holder.holdings) {
-    holdings.append(python("kvpool._records", "Holding")(from_text(pool->name), amount, pool->noun,
-                                                         resolve(site)));
-  }
-  return python("kvpool._records", "Holder")(
-      holder.is_pin ? "pin" : "owner", from_name(holder.name), nb::tuple(owners),
-      double(core::now() - holder.since) / 1e9, resolve(holder.site), holder.orphaned,
-      nb::tuple(holdings));
-}
-
-nb::list holders(LedgerHandle& self) {
-  nb::list out;
-  for (const core::Holder& holder : core::holders(self.books)) out.append(to_python(holder));
-  return out;
-}
-
 void report_dropped_writes(LedgerHandle& self) {
   for (auto& [device, queue] : self.queues) {
     if (!queue->take_dropped()) continue;
@@ -178,6 +180,15 @@ void check(LedgerHandle& self, nb::handle live, nb::handle grace_object) {
   }
   for (const core::Violation& violation : findings.violations) deliver(violation);
   report_dropped_writes(self);
+  if (!self.watcher) return;
+  if (auto damage = self.watcher->check(site)) deliver(*damage);
+}
+
+void audit(LedgerHandle& self) {
+  core::Site site = caller(self);
+  self.books.audit();
+  if (!self.watcher) return;
+  if (auto damage = self.watcher->audit(site)) deliver(*damage);
 }
 
 Fence fence(LedgerHandle& self) {
@@ -213,32 +224,37 @@ void bind_fence(nb::module_& module) {
 
 void bind_ledger(nb::module_& module) {
   bind_fence(module);
-  uncopied(nb::class_<LedgerHandle>(module, "Ledger", "The books of who holds what, in every pool.",
-                                    collected<LedgerHandle>(), nb::is_weak_referenceable()))
-      .def("__init__", init, nb::kw_only(), "strict"_a = nb::none(), "on_violation"_a = nb::none())
-      .def_ro("strict", &LedgerHandle::strict, "Whether strict mode is on.")
-      .def_ro("violations", &LedgerHandle::violations,
-              "How many ownership errors were raised or handed to `on_violation`.")
-      .def("owner", open, "id"_any, "A new Owner. No open owner may have the same id.")
-      .def("alloc", alloc, "owner"_any, "wants"_a,
-           "One lease for each `(kv_pool, tokens)`, state pool or slot pool: all of them or none.")
-      .def("extend", extend, "seqs"_any, "n"_any, "Grows each sequence by `n` tokens: all or none.")
-      .def("commit", commit, "leases"_any, "n"_any,
-           "Marks `n` more tokens of each lease as valid. Released and retired ones are skipped.")
-      .def("pin", pin, "items"_any, "label"_any, nb::kw_only(), "timeout"_any = 60.0,
-           "Delays reuse of what these owners or leases hold now, until the Pin is released.")
-      .def("check", check, "live"_a = nb::none(), nb::kw_only(), "grace"_any = 1,
-           "The step check: raises for orphans and zombies, and warns of stalled pins.")
-      .def(
-          "audit", [](LedgerHandle& self) { self.books.audit(); },
-          "Recounts every unit against every lease, pin and free list.")
-      .def("holders", holders, "Every owner that holds something and every pin, oldest first.")
-      .def(
-          "digest", [](LedgerHandle& self) { return self.books.digest() >> 1; },
-          "A 63-bit hash that is equal on ranks that made the same calls.")
-      .def("_site", [](LedgerHandle& self) { return uint64_t(caller(self)); })
-      .def("_violate", violate, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
-      .def("fence", fence, "A Fence behind kvpool's device work so far.");
+  auto cls =
+      uncopied(nb::class_<LedgerHandle>(module, "Ledger",
+                                        "The books of who holds what, in every pool.",
+                                        collected<LedgerHandle>(), nb::is_weak_referenceable()))
+          .def("__init__", init, nb::kw_only(), "strict"_a = nb::none(),
+               "on_violation"_a = nb::none(), "strict_budget"_a = nb::none())
+          .def_ro("strict", &LedgerHandle::strict, "Whether strict mode is on.")
+          .def_ro("violations", &LedgerHandle::violations,
+                  "How many ownership errors were raised or handed to `on_violation`.")
+          .def("owner", open, "id"_any, "A new Owner. No open owner may have the same id.")
+          .def("alloc", alloc, "owner"_any, "wants"_a,
+               "One lease for each `(kv_pool, tokens)`, state pool or slot pool: all of them or "
+               "none.")
+          .def("extend", extend, "seqs"_any, "n"_any,
+               "Grows each sequence by `n` tokens: all or none.")
+          .def("commit", commit, "leases"_any, "n"_any,
+               "Marks `n` more tokens of each lease as valid. Released and retired ones are "
+               "skipped.")
+          .def("pin", pin, "items"_any, "label"_any, nb::kw_only(), "timeout"_any = 60.0,
+               "Delays reuse of what these owners or leases hold now, until the Pin is released.")
+          .def("check", check, "live"_a = nb::none(), nb::kw_only(), "grace"_any = 1,
+               "The step check: raises for orphans and zombies, and warns of stalled pins.")
+          .def("audit", audit,
+               "Recounts every unit. In strict mode, also verifies all of the memory.")
+          .def(
+              "digest", [](LedgerHandle& self) { return self.books.digest() >> 1; },
+              "A 63-bit hash that is equal on ranks that made the same calls.")
+          .def("_site", [](LedgerHandle& self) { return uint64_t(caller(self)); })
+          .def("_violate", violate, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+          .def("fence", fence, "A Fence behind kvpool's device work so far.");
+  bind_reports(cls);
 }
 
 }  // namespace kvpool::bindings

@@ -15,5 +15,6 @@ NB_MODULE(_native, module) {
   bind_ledger(module);
   bind_pools(module);
   bind_prefix_cache(module);
+  bind_shadow(module);
   bind_tables(module);
 }

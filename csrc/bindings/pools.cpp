@@ -14,7 +14,9 @@ PoolHandle::~PoolHandle() {
 }
 
 UnitPoolHandle::~UnitPoolHandle() {
-  if (pool) units().memory = nullptr;
+  if (!pool) return;
+  if (ledger.watcher) ledger.watcher->forget(units());
+  units().memory = nullptr;
 }
 
 StoreHandle::~StoreHandle() {
@@ -58,6 +60,7 @@ void init_units(nb::pointer_and_handle<Handle> self, LedgerHandle& ledger, core:
   }
   shape.memory = made.get();
   core::UnitPool& pool = ledger.books.add_pool(shape);
+  if (ledger.watcher && made) ledger.watcher->watch(pool, *made);
   new (self.p) Handle(ledger);
   self.p->adopt(pool, self.h);
   self.p->storages = std::move(storages);
@@ -86,7 +89,7 @@ void init_store(nb::pointer_and_handle<StoreHandle> self, nb::handle ledger_obje
   LedgerHandle& ledger = self.ledger;
   core::Site site = caller(ledger);
   OwnerHandle& owner = to_owner(owner_object);
-  report_drops(ledger);
+  begin_acquiring(ledger, self.pool);
   owner.keep_pool(*self.pool);
   core::Lease* lease = ledger.books.alloc(*owner.record, {&self.units(), tokens, zero}, site);
   return lease ? wrap(lease) : exhausted(ledger);
@@ -95,7 +98,7 @@ void init_store(nb::pointer_and_handle<StoreHandle> self, nb::handle ledger_obje
 nb::object save(StoreHandle& self, nb::handle owner_object) {
   core::Site site = caller(self.ledger);
   OwnerHandle& owner = to_owner(owner_object);
-  report_drops(self.ledger);
+  begin_acquiring(self.ledger, self.pool);
   owner.keep_pool(*self.pool);
   core::Lease* backup = self.ledger.books.save(self.store(), *owner.record, site);
   return backup ? wrap(backup) : exhausted(self.ledger);
@@ -164,7 +167,7 @@ void bind_pools(nb::module_& module) {
           },
           "The units that an allocation can get now.")
       .def_prop_ro("_ledger", [](PoolHandle& self) { return self.keep; })
-      .def_prop_ro("_unit", [](PoolHandle& self) { return self.pool->noun; })
+      .def_prop_ro("_unit", [](PoolHandle& self) { return from_text(self.pool->noun); })
       .def("usage", usage, "How many units are held, draining, cached and free.")
       .def("__repr__", show);
 

@@ -3,7 +3,7 @@
 #include "bindings/classes.h"
 #include "bindings/convert.h"
 #include "bindings/errors.h"
-#include "bindings/token_ids.h"
+#include "bindings/int_array.h"
 
 namespace kvpool::bindings {
 namespace {
@@ -52,9 +52,10 @@ nb::object match(CacheHandle& self, nb::handle owner_object, nb::handle token_id
                  nb::handle salt_object) {
   core::Site site = caller(self.ledger);
   OwnerHandle& owner = to_owner(owner_object);
-  TokenIdsArgument ids(token_ids);
+  IntArray ids(token_ids, "token_ids");
   std::string salt = to_salt(salt_object);
-  report_drops(self.ledger);
+  // Only a state can be short: the pages of a hit are already there.
+  begin_acquiring(self.ledger, self.cache.states());
   for (core::UnitPool* pool : self.cache.pools()) owner.keep_pool(*pool);
   std::vector<Ref<core::Lease>> leases;
   return self.cache.match(*owner.record, *ids, salt, leases, site) ? wrap(leases)
@@ -62,7 +63,7 @@ nb::object match(CacheHandle& self, nb::handle owner_object, nb::handle token_id
 }
 
 int64_t peek(CacheHandle& self, nb::handle token_ids, nb::handle salt_object) {
-  TokenIdsArgument ids(token_ids);
+  IntArray ids(token_ids, "token_ids");
   return self.cache.peek(*ids, to_salt(salt_object));
 }
 
@@ -72,7 +73,7 @@ void insert(CacheHandle& self, nb::handle seqs, nb::handle token_ids, nb::handle
   if (!checkpoint.is_none() && !is_lease(checkpoint, core::Kind::state)) {
     wrong_type("checkpoint", "a StateLease or None", checkpoint);
   }
-  TokenIdsArgument ids(token_ids);
+  IntArray ids(token_ids, "token_ids");
   std::string salt = to_salt(salt_object);
   Items items(is_lease(seqs) ? nb::handle(nb::make_tuple(seqs)) : seqs, "seqs",
               "a list of KVLeases");

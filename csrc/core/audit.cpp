@@ -3,6 +3,7 @@
 
 #include "core/ledger.h"
 #include "core/prefix_tree.h"
+#include "core/shadow_pool.h"
 
 namespace kvpool::core {
 
@@ -16,6 +17,7 @@ class Auditor {
     for (auto& pool : ledger_.pools_) {
       if (auto* units = dynamic_cast<const UnitPool*>(pool.get())) count(*units);
       if (auto* store = dynamic_cast<const Store*>(pool.get())) count(*store);
+      if (auto* shadow = dynamic_cast<const ShadowPool*>(pool.get())) count(*shadow);
     }
     expect(orphans_ == ledger_.orphans_, "the count of orphans is right");
   }
@@ -151,7 +153,7 @@ class Auditor {
       for (const Saved::Part& part : backup->saved->parts) {
         extents.insert(extents.end(), part.extents.begin(), part.extents.end());
       }
-      (backup->live() ? counted.held : counted.draining) += backup->saved->bytes;
+      (backup->live() ? counted.held : counted.draining) += backup->amount();
     }
     std::ranges::sort(extents, {}, &Extent::offset);
     int64_t end = 0;
@@ -161,6 +163,27 @@ class Auditor {
     }
     expect(end == store.capacity, "backups and gaps fill the store");
     compare(store, counted);
+  }
+
+  void count(const ShadowPool& pool) {
+    pool_ = &pool;
+    std::map<const Lease*, int64_t> holds;
+    std::vector<uint32_t> per_unit(pool.capacity);
+    auto see = [&](int64_t at, const ShadowPool::Claim& claim) {
+      if (claim.lease) holds[claim.lease] += claim.count, per_unit[at] += claim.count;
+    };
+    for (int64_t at = 0; at < pool.capacity; ++at) see(at, pool.slots_[at].claim);
+    for (auto& [key, claim] : pool.more_) see(key.first - pool.first, claim);
+    Usage counted{pool.capacity, 0, 0, 0, 0};
+    for (int64_t at = 0; at < pool.capacity; ++at) {
+      expect(per_unit[at] == pool.slots_[at].holds, "a unit counts its holds");
+      ++(per_unit[at] ? counted.held : counted.free);
+    }
+    expect(holds.size() == records_[pool.index].size(), "units are held by live leases");
+    for (const Lease* lease : records_[pool.index]) {
+      expect(holds[lease] == lease->amount(), "a lease counts its holds");
+    }
+    compare(pool, counted);
   }
 
   void compare(const Pool& pool, Usage counted) const {

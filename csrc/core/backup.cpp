@@ -24,7 +24,7 @@ Lease* Ledger::save(Store& store, Owner& owner, Site site) {
   Lease& backup = issue(owner, store, 0, site);
   backup.saved = std::make_unique<Saved>();
   backup.saved->parts.reserve(leases.size());
-  backup.saved->bytes = bytes;
+  backup.tokens = bytes;
   for (Lease* lease : leases) {
     UnitPool& pool = units_of(*lease);
     backup.saved->parts.push_back({&pool, lease->tokens, lease->committed, lease->first,
@@ -33,6 +33,9 @@ Lease* Ledger::save(Store& store, Owner& owner, Site site) {
     if (pool.memory) pool.memory->save(lease->held(), store, backup.saved->parts.back().extents);
   }
   rollback.dismiss();
+  ++store.saves;
+  if (watcher) watcher->saved(backup);
+  note("acquired", backup, bytes, site);
   // The copies may still be queued, but so is whatever uses these units next.
   for (size_t i = leases.size(); i--;) spend(*leases[i], Fate::saved, site);
   return &backup;
@@ -54,8 +57,9 @@ bool Ledger::restore(Lease& backup, std::vector<Ref<Lease>>& out, Site site) {
     lease.epoch = part.epoch;
     lease.first = part.first;
     lease.units.resize(part.first);
-    take(lease, part.units);
+    take(lease, part.units, site);
     if (part.pool->memory) part.pool->memory->load(lease.held(), store_of(backup), part.extents);
+    if (watcher && lease.kind == Kind::kv) watcher->copied(lease, site);
     out.push_back(&lease);
   }
   rollback.dismiss();

@@ -37,6 +37,7 @@ std::optional<Violation> Ledger::take_unreported() {
 
 Findings Ledger::check(std::optional<std::span<Owner* const>> live, int64_t grace, Site site) {
   require_count("grace", grace);
+  timeline.step(pools_);
   Findings findings;
   Owner* first_zombie = nullptr;
   int64_t zombies = 0;

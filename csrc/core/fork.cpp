@@ -36,8 +36,10 @@ Lease* Ledger::fork(Lease& parent, Owner& owner, std::optional<int64_t> wanted, 
   child.units.assign(parent.units.begin(), parent.units.begin() + whole);
   pool.sharing.hold(child.held());
   digest_.mix(parent.serial << 32 ^ child.tokens);
-  take(child, copies);
+  if (whole > first) note("shared", child, whole - first, site);
+  take(child, copies, site);
   if (copies && pool.memory) pool.memory->copy(child.units.back(), parent.units[whole]);
+  if (watcher && !is_state) watcher->copied(child, site);
   rollback.dismiss();
   return &child;
 }

@@ -29,7 +29,8 @@ Holder holder(const Pin& pin) {
   };
   for (const Hold& hold : pin.holds) {
     if (const Lease* lease = hold.lease) {
-      add(*lease, lease->saved ? lease->amount() : std::max<int64_t>(hold.end - lease->first, 0));
+      add(*lease,
+          !lease->numbered() ? lease->amount() : std::max<int64_t>(hold.end - lease->first, 0));
     }
   }
   for (const Ref<Lease>& drain : pin.drains) add(*drain, drain->amount());

@@ -5,6 +5,8 @@ namespace kvpool::core {
 namespace {
 
 constexpr int kMostSpares = 64;
+constexpr const char* kFateNames[] = {"",      "released", "retired", "moved",
+                                      "saved", "restored", "cached"};
 
 [[noreturn, gnu::cold, gnu::noinline]] void acquired_after_end(Owner& owner, const Pool& pool,
                                                                int64_t amount, Site site) {
@@ -55,6 +57,7 @@ void Ledger::release(Lease& lease, Site site) {
 
 Lease& Ledger::move(Lease& lease, Owner& to, Site site) {
   require_live(lease, "moved", site);
+  if (lease.kind == Kind::shadow) bad_argument("a shadow pool's units move by its transfer()");
   int64_t amount = lease.amount();
   require_open(to, *lease.pool, amount, site);
   Lease& heir = issue(to, *lease.pool, 0, site);
@@ -71,6 +74,7 @@ Lease& Ledger::move(Lease& lease, Owner& to, Site site) {
     hold->pin->owners.push_back(&to);
     ++to.pins;
   }
+  note("took over", heir, amount, site);
   Ref<Lease> keep = &lease;
   spend(lease, Fate::moved, site);
   lease.amount_spent = amount;
@@ -91,15 +95,21 @@ Lease& Ledger::acquire(Owner& owner, const Want& want, Site site) {
   Lease& lease = issue(owner, pool, count, site);
   lease.tokens = want.tokens;
   digest_.mix(want.tokens);
-  take(lease, count);
+  take(lease, count, site);
+  if (watcher && pool.kind == Kind::kv) [[unlikely]]
+    watcher->grown(lease);
   if (pool.kind == Kind::state && want.zero && pool.memory) pool.memory->zero(lease.units[0]);
   return lease;
 }
 
-void Ledger::take(Lease& lease, int64_t count) {
+void Ledger::take(Lease& lease, int64_t count, Site site) {
   if (count == 0) return;
   units_of(lease).take(lease, count);
   digest_.mix(lease.units.back());
+  if (watcher) [[unlikely]] {
+    watcher->taken(lease, count, site);
+    note("acquired", lease, count, site);
+  }
 }
 
 // A record with room for `room` units and no references yet.
@@ -142,7 +152,8 @@ void Ledger::spend(Lease& lease, Fate fate, Site site) {
   lease.amount_spent = lease.amount();
   lease.fate = fate;
   lease.spent = site;
-  if (lease.saved) [[unlikely]] {
+  if (lease.amount_spent) note(kFateNames[int(fate)], lease, lease.amount_spent, site);
+  if (!lease.numbered()) [[unlikely]] {
     discard(lease, site);
   } else if (lease.first < lease.size()) {
     give_up(lease, lease.first, lease.size(), site);
@@ -164,13 +175,13 @@ void Ledger::spend(Lease& lease, Fate fate, Site site) {
 
 void Ledger::give_up(Lease& lease, int64_t from, int64_t to, Site site) {
   if (lease.holds) return give_up_pinned(lease, from, to, site);
-  units_of(lease).drop(lease, from, to);
+  units_of(lease).drop(lease, from, to, site);
 }
 
 void Ledger::Rollback::undo() {
   while (owner_->leases.back() != last_) {
     Lease& lease = *owner_->leases.back();
-    if (lease.kind != Kind::backup) units_of(lease).put_back(lease);
+    if (lease.numbered()) units_of(lease).put_back(lease);
     ledger_.spend(lease, Fate::released, Site::unknown);
     --ledger_.serial_;
   }

@@ -23,7 +23,6 @@ struct Saved {
     std::vector<Extent> extents;
   };
   std::vector<Part> parts;
-  int64_t bytes = 0;
 };
 
 // A token and the units behind it. Units that wait for pins are kept in a record of this type too,
@@ -33,7 +32,8 @@ struct Lease {
   Kind kind = Kind::kv;
   Fate fate = Fate::live;
   Pool* pool = nullptr;
-  int64_t tokens = 0, committed = 0;
+  int64_t tokens = 0;  // for a backup its bytes, and in a shadow pool its holds
+  int64_t committed = 0;
   std::vector<Unit> units;
   int64_t first = 0;   // units before this one fell behind the window, and read as 0
   int64_t shared = 0;  // units from `first` up to this one are counted by the pool's Sharing
@@ -53,11 +53,12 @@ struct Lease {
   void* handle = nullptr;  // the front end's object for this record, while there is one
 
   bool live() const { return fate == Fate::live; }
+  bool numbered() const { return kind < Kind::backup; }  // whether `units` is in use
   int64_t size() const { return int64_t(units.size()); }
   Units range(int64_t from, int64_t to) const { return {units.data() + from, size_t(to - from)}; }
   Units held() const { return range(first, size()); }
   // In the pool's units; for a spent token, what it had.
-  int64_t amount() const { return !live() ? amount_spent : saved ? saved->bytes : size() - first; }
+  int64_t amount() const { return !live() ? amount_spent : numbered() ? size() - first : tokens; }
 };
 
 void dispose(Lease* lease);

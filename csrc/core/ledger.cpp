@@ -1,10 +1,13 @@
 #include "core/ledger.h"
 
+#include "core/shadow_pool.h"
+
 namespace kvpool::core {
 
 Ledger::Ledger(bool reuse_last) : reuse_last_(reuse_last) {}
 
 Ledger::~Ledger() {
+  watcher = nullptr;
   for (auto& pool : pools_) {
     if (auto* units = dynamic_cast<UnitPool*>(pool.get())) units->memory = nullptr;
   }
@@ -34,6 +37,10 @@ Store& Ledger::add_store(std::string name, int64_t capacity_bytes) {
   return add(std::make_unique<Store>(*this, std::move(name), capacity_bytes));
 }
 
+ShadowPool& Ledger::add_shadow(std::string name, std::string noun, int64_t units, int64_t first) {
+  return add(std::make_unique<ShadowPool>(*this, std::move(name), std::move(noun), units, first));
+}
+
 Ref<Owner> Ledger::open(Name name, Site site) {
   Digest hash;
   hash.mix(name.text);
@@ -52,6 +59,7 @@ Ref<Owner> Ledger::open(Name name, Site site) {
   by_name_.emplace(owner->name_hash, owner.get());
   open_.push_back(*owner);
   ++owner->refs;
+  if (watcher) watcher->note("opened", owner.get(), nullptr, 0, site);
   return owner;
 }
 
@@ -74,6 +82,7 @@ void Ledger::close(Owner& owner, Site site) {
 void Ledger::end(Owner& owner, Ending ending, Site site) {
   owner.ending = ending;
   owner.ended_at = site;
+  if (watcher) watcher->note("ended", &owner, nullptr, 0, site);
   auto entry = by_name_.equal_range(owner.name_hash).first;
   while (entry->second != &owner) ++entry;
   by_name_.erase(entry);

@@ -5,9 +5,12 @@
 #include "core/demands.h"
 #include "core/digest.h"
 #include "core/store.h"
+#include "core/timeline.h"
 #include "core/violation.h"
 
 namespace kvpool::core {
+
+class ShadowPool;
 
 struct Want {
   UnitPool* pool;
@@ -35,6 +38,7 @@ class Ledger {
   // ledger.cpp: pools and owners
   UnitPool& add_pool(const PoolShape& shape);
   Store& add_store(std::string name, int64_t capacity_bytes);
+  ShadowPool& add_shadow(std::string name, std::string noun, int64_t units, int64_t first);
   Ref<Owner> open(Name name, Site site);
   bool retire(Owner& owner, Site site);
   void close(Owner& owner, Site site);
@@ -101,16 +105,23 @@ class Ledger {
   }
 
   int64_t prefix_tokens = 0, prefix_hit_tokens = 0;  // asked of its caches, and found
-  void* handle = nullptr;                            // the front end's object for this ledger
+  Watcher* watcher = nullptr;
+  Timeline timeline;
+  void* handle = nullptr;  // the front end's object for this ledger
 
  private:
   friend class Auditor;
   friend class PrefixCache;
+  friend class ShadowPool;
   friend void dispose(Lease* lease);
   class Rollback;
 
   template <class P>
   P& add(std::unique_ptr<P> pool);
+  void note(const char* what, const Lease& lease, int64_t amount, Site site) {
+    if (watcher) [[unlikely]]
+      watcher->note(what, lease.owner.get(), lease.pool, amount, site);
+  }
   void end(Owner& owner, Ending ending, Site site);
   void require_open(Owner& owner, const Pool& pool, int64_t amount, Site site) const;
   [[noreturn, gnu::cold, gnu::noinline]] static void named_twice(const Lease& lease);
@@ -118,7 +129,7 @@ class Ledger {
   Lease& blank(Owner& owner, Pool& pool, int64_t room);
   Lease& issue(Owner& owner, Pool& pool, int64_t room, Site site);
   Lease& acquire(Owner& owner, const Want& want, Site site);
-  void take(Lease& lease, int64_t count);
+  void take(Lease& lease, int64_t count, Site site);
   void spend(Lease& lease, Fate fate, Site site);
   void give_up(Lease& lease, int64_t from, int64_t to, Site site);
   bool refuse();
@@ -129,7 +140,8 @@ class Ledger {
   void end_drain(Lease& drain);
   void unpin(Pin& pin, Site site);
 
-  void discard(Lease& backup, Site site);
+  void discard(Lease& lease, Site site);
+  void free_backup(Lease& backup);
   void slide(Lease& seq, int64_t first, Site site);
   bool short_of_pages(std::span<Lease* const> seqs, Counts tokens);
 

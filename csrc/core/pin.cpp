@@ -1,5 +1,6 @@
 // Work in flight, and the units that wait for it.
 #include "core/ledger.h"
+#include "core/shadow_pool.h"
 
 namespace kvpool::core {
 namespace {
@@ -51,6 +52,7 @@ Ref<Pin> Ledger::pin(std::span<const Pinnable> items, std::string label, double 
   pin.pinned = site;
   pins_.push_back(pin);
   ++pin.refs;
+  if (watcher) watcher->note("pinned", pin, site);
   return made;
 }
 
@@ -62,6 +64,7 @@ void Ledger::release(Pin& pin, Site site) {
 }
 
 void Ledger::unpin(Pin& pin, Site site) {
+  if (watcher) watcher->note("unpinned", pin, site);
   for (Hold& hold : pin.holds) {
     if (!hold.lease) continue;
     Hold** link = &hold.lease->holds;
@@ -93,7 +96,7 @@ void Ledger::unpin(Pin& pin, Site site) {
       covered = true;
       stop = std::min(stop, hold->end);
     }
-    if (!covered) return units_of(lease).drop(lease, from, to);
+    if (!covered) return units_of(lease).drop(lease, from, to, site);
 
     Lease& drain = begin_drain(lease, stop - from, site);
     drain.units.assign(lease.units.begin() + from, lease.units.begin() + stop);
@@ -107,16 +110,16 @@ void Ledger::unpin(Pin& pin, Site site) {
   }
 }
 
-[[gnu::noinline]] void Ledger::discard(Lease& backup, Site site) {
-  if (!backup.holds) {
-    store_of(backup).give(*backup.saved);
-    return backup.saved.reset();
-  }
-  Lease& drain = begin_drain(backup, 0, site);
-  drain.saved = std::move(backup.saved);
-  drain.amount_spent = drain.saved->bytes;
-  for (Hold* hold = backup.holds; hold; hold = hold->next) wait_for(*hold->pin, drain);
-  store_of(backup).draining_ += drain.amount();
+// Spending a lease that has no numbered units.
+[[gnu::noinline]] void Ledger::discard(Lease& lease, Site site) {
+  if (lease.kind == Kind::shadow) return static_cast<ShadowPool*>(lease.pool)->forget(lease, site);
+  if (!lease.saved) return;  // it moved
+  if (!lease.holds) return free_backup(lease);
+  Lease& drain = begin_drain(lease, 0, site);
+  drain.saved = std::move(lease.saved);
+  drain.amount_spent = lease.amount();
+  for (Hold* hold = lease.holds; hold; hold = hold->next) wait_for(*hold->pin, drain);
+  store_of(lease).draining_ += drain.amount();
 }
 
 Lease& Ledger::begin_drain(Lease& lease, int64_t room, Site site) {
@@ -134,8 +137,13 @@ void Ledger::end_drain(Lease& drain) {
   digest_.mix(drain.serial << 32 ^ (drain.saved ? 0 : drain.units[0]));
   if (!drain.saved) return units_of(drain).end_draining(drain);
   store_of(drain).draining_ -= drain.amount();
-  store_of(drain).give(*drain.saved);
-  drain.saved.reset();
+  free_backup(drain);
+}
+
+void Ledger::free_backup(Lease& backup) {
+  if (watcher) watcher->discarding(backup);
+  store_of(backup).give(*backup.saved);
+  backup.saved.reset();
 }
 
 }  // namespace kvpool::core

@@ -12,8 +12,8 @@ class Ledger;
 // What every pool has. Only its ledger changes a pool.
 class Pool {
  public:
-  Pool(Ledger& ledger, std::string name, Kind kind, const char* noun)
-      : ledger(&ledger), kind(kind), noun(noun), name(std::move(name)) {}
+  Pool(Ledger& ledger, std::string name, Kind kind, std::string noun)
+      : ledger(&ledger), kind(kind), noun(std::move(noun)), name(std::move(name)) {}
   Pool(const Pool&) = delete;
   virtual ~Pool() = default;
 
@@ -26,7 +26,7 @@ class Pool {
 
   Ledger* const ledger;
   const Kind kind;
-  const char* const noun;  // of one unit
+  const std::string noun;  // of one unit
   const std::string name;
   uint64_t index = 0;      // in order of creation
   uint64_t epoch = 0;      // of its prefix cache

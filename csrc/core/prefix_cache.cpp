@@ -47,10 +47,11 @@ bool PrefixCache::match(Owner& owner, TokenIds ids, const std::string& salt,
   if (states_ && !states_->available()) return ledger_.refuse(*states_, 1, 0);
 
   Path path = servable(ids, salt);
+  uint64_t found = path.empty() ? 0 : path.back().node->serial << 32 ^ pages_of(path);
   if (!path.empty()) path.back().node = &tree_.split(*path.back().node, path.back().pages);
   out.resize(tree_.pools.size());
   Ledger::Rollback rollback(ledger_, owner);
-  ledger_.digest_.mix(path.empty() ? 0 : path.back().node->serial);
+  ledger_.digest_.mix(found);
   for (size_t i = 0; i < out.size(); ++i) {
     out[i] = tree_.pools[i] == states_ ? &copy_checkpoint(owner, path, site)
                                        : &share_pages(owner, i, path, site);
@@ -107,6 +108,7 @@ Lease& PrefixCache::share_pages(Owner& owner, size_t index, Path path, Site site
   seq.units.resize(seq.first);
   copy_pages(path, index, seq.first, seq.units);
   pool.sharing.hold(seq.held());
+  if (seq.tokens) ledger_.note("shared", seq, seq.amount(), site);
   return seq;
 }
 
@@ -120,10 +122,11 @@ Lease& PrefixCache::copy_checkpoint(Owner& owner, Path path, Site site) {
     // The checkpoint's slot is the only one to be had, so the request gets it, bytes and all.
     states_->claim(entry, state);
     ledger_.digest_.mix(checkpoint);
+    if (ledger_.watcher) ledger_.watcher->checkpointed(state, false, site);
     return state;
   }
   states_->sharing.touch(entry);  // so that another is evicted
-  ledger_.take(state, 1);
+  ledger_.take(state, 1, site);
   if (states_->memory) states_->memory->copy(state.units[0], checkpoint);
   return state;
 }
@@ -142,7 +145,8 @@ void PrefixCache::insert(std::span<Lease* const> given, TokenIds ids, Lease* che
   }
   int64_t known = pages_of(path);
   PrefixNode* last = path.empty() ? nullptr : path.back().node;
-  if (last && (known < pages || checkpoint)) {
+  uint64_t found = last ? last->serial << 32 ^ known : 0;
+  if (last) {
     last = path.back().node = &tree_.split(*last, path.back().pages);
   }
   if (known < pages) {
@@ -157,7 +161,7 @@ void PrefixCache::insert(std::span<Lease* const> given, TokenIds ids, Lease* che
     if (known < pages) adopt_pages(*seqs[i], i, {last, pages - last->pages, last->pages}, known);
     tree_.pools[i]->sharing.touch(last->entries[i]);
     ledger_.digest_.mix(seqs[i]->serial << 32 ^ pages);
-    ledger_.digest_.mix(last->serial << 32 ^ known);
+    ledger_.digest_.mix(found);
   }
   if (checkpoint) {
     if (CacheEntry* entry = last ? &last->entries[states_->sharing.entry_index] : nullptr) {
@@ -165,6 +169,7 @@ void PrefixCache::insert(std::span<Lease* const> given, TokenIds ids, Lease* che
         entry->units = checkpoint->units;
         states_->share(*checkpoint, 1);
         states_->sharing.cache(entry->units[0], *entry);
+        if (ledger_.watcher) ledger_.watcher->checkpointed(*checkpoint, true, site);
       }
       states_->sharing.touch(*entry);
     }

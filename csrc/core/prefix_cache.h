@@ -22,6 +22,7 @@ class PrefixCache {
   void clear();
 
   std::span<UnitPool* const> pools() const { return tree_.pools; }
+  const UnitPool* states() const { return states_; }
 
  private:
   using Path = std::span<PrefixTree::Step>;

@@ -81,10 +81,11 @@ bool Ledger::extend(std::span<Lease* const> seqs, Counts tokens, Site site) {
   }
   for (size_t i = 0; i < seqs.size(); ++i) {
     Lease& seq = *seqs[i];
-    take(seq, pages_lacking(seq, tokens[i]));
+    take(seq, pages_lacking(seq, tokens[i]), site);
     seq.tokens += tokens[i];
     digest_.mix(seq.serial << 24 ^ seq.tokens);
   }
+  for (size_t i = 0; watcher && i < seqs.size(); ++i) watcher->grown(*seqs[i]);
   return true;
 }
 
@@ -106,6 +107,13 @@ void Ledger::commit(std::span<Lease* const> leases, Counts tokens, Site site) {
   for (size_t i = 0; i < leases.size(); ++i) {
     if (leases[i]->live()) leases[i]->committed += tokens[i];
   }
+  if (!watcher) return;
+  for (size_t i = 0; i < leases.size(); ++i) {
+    Lease& lease = *leases[i];
+    if (lease.live() && lease.kind == Kind::kv && tokens[i])
+      watcher->committed(lease, lease.committed - tokens[i], site);
+  }
+  watcher->finished_committing();
 }
 
 void Ledger::truncate(Lease& seq, int64_t tokens, Site site) {
@@ -116,6 +124,7 @@ void Ledger::truncate(Lease& seq, int64_t tokens, Site site) {
   }
   int64_t pages = units_of(seq).pages_for(tokens);
   if (pages < seq.size()) {
+    note("truncated", seq, seq.size() - pages, site);
     give_up(seq, pages, seq.size(), site);
     seq.units.resize(pages);
     ++seq.cuts;

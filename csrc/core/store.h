@@ -23,6 +23,7 @@ class Store final : public Pool {
   int64_t available() const { return available_; }
 
   const int64_t capacity;
+  int64_t saves = 0;
   backends::HostMemory* memory = nullptr;  // opaque here: a pool's Memory knows how to use it
 
  private:

@@ -35,6 +35,12 @@ inline void require_count(const char* name, int64_t count) {
   }
 }
 
+inline int64_t within(const char* name, int64_t value, int64_t least, int64_t most) {
+  if (value < least || value > most)
+    bad_argument(name, " must be from ", least, " to ", most, ", got ", value);
+  return value;
+}
+
 // "1 page", "63 pages".
 std::string counted(int64_t count, std::string_view noun);
 

@@ -1,16 +1,8 @@
 #include "core/unit_pool.h"
 
+#include "core/ledger.h"
+
 namespace kvpool::core {
-namespace {
-
-int64_t within(const char* name, int64_t value, int64_t least, int64_t most) {
-  if (value < least || value > most) {
-    bad_argument(name, " must be from ", least, " to ", most, ", got ", value);
-  }
-  return value;
-}
-
-}  // namespace
 
 UnitPool::UnitPool(Ledger& ledger, const PoolShape& shape, bool reuse_last)
     : Pool(ledger, shape.name, shape.kind, shape.kind == Kind::kv ? "page" : "slot"),
@@ -20,19 +12,21 @@ UnitPool::UnitPool(Ledger& ledger, const PoolShape& shape, bool reuse_last)
       unit_bytes(within("the bytes of one unit", shape.unit_bytes, 0, kMaxCount / capacity)),
       memory(shape.memory),
       sharing(capacity),
+      watcher_(ledger.watcher),
       free_(capacity, reuse_last),
       shift_(std::has_single_bit(uint64_t(page_size)) ? std::countr_zero(uint64_t(page_size))
                                                       : -1) {}
 
-void UnitPool::drop_shared(const Lease& lease, int64_t from, int64_t to) {
+void UnitPool::drop_shared(const Lease& lease, int64_t from, int64_t to, Site site) {
   int64_t own = std::min(lease.shared, to);
-  give(lease.range(own, to));
-  give(sharing.drop(lease.range(from, own)));
+  give(lease.range(own, to), &lease, site);
+  give(sharing.drop(lease.range(from, own)), &lease, site);
 }
 
 void UnitPool::put_back(Lease& lease) {
   int64_t own = std::max(lease.first, lease.shared);
   free_.put_back(lease.range(own, lease.size()));
+  if (watcher_) watcher_->freed(*this, lease.range(own, lease.size()), &lease, lease.acquired);
   lease.units.resize(own);
 }
 
@@ -43,8 +37,8 @@ void UnitPool::begin_draining(const Lease& drain) {
 
 void UnitPool::end_draining(const Lease& drain) {
   draining_ -= drain.size() - drain.shared;
-  give(drain.range(drain.shared, drain.size()));
-  give(sharing.end_draining(drain.range(0, drain.shared)));
+  give(drain.range(drain.shared, drain.size()), &drain, drain.spent);
+  give(sharing.end_draining(drain.range(0, drain.shared)), &drain, drain.spent);
 }
 
 void UnitPool::share(Lease& lease, int64_t count) {

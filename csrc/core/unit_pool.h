@@ -7,6 +7,7 @@
 #include "core/memory.h"
 #include "core/pool.h"
 #include "core/sharing.h"
+#include "core/watcher.h"
 
 namespace kvpool::core {
 
@@ -57,11 +58,11 @@ class UnitPool final : public Pool {
     free_.take(count, lease.units);
   }
   // The lease gives up these units, and no pin covers them.
-  void drop(const Lease& lease, int64_t from, int64_t to) {
+  void drop(const Lease& lease, int64_t from, int64_t to, Site site) {
     if (lease.shared > from) [[unlikely]] {
-      return drop_shared(lease, from, to);
+      return drop_shared(lease, from, to, site);
     }
-    give(lease.range(from, to));
+    give(lease.range(from, to), &lease, site);
   }
   // Undoes `take`, so that the next call gets the same units as if this one had not been made.
   void put_back(Lease& lease);
@@ -69,7 +70,9 @@ class UnitPool final : public Pool {
   void end_draining(const Lease& drain);
   // Makes the lease's first `count` units fit to be shared.
   void share(Lease& lease, int64_t count);
-  void uncache(CacheEntry& entry, Units units) { give(sharing.uncache(entry, units)); }
+  void uncache(CacheEntry& entry, Units units) {
+    give(sharing.uncache(entry, units), nullptr, Site::unknown);
+  }
   // Moves a checkpoint out of the cache and into an empty lease.
   void claim(CacheEntry& entry, Lease& state);
 
@@ -82,9 +85,14 @@ class UnitPool final : public Pool {
  private:
   friend class Auditor;
 
-  void give(Units units) { free_.give(units); }
-  [[gnu::noinline]] void drop_shared(const Lease& lease, int64_t from, int64_t to);
+  void give(Units units, const Lease* last, Site site) {
+    free_.give(units);
+    if (watcher_) [[unlikely]]
+      watcher_->freed(*this, units, last, site);
+  }
+  [[gnu::noinline]] void drop_shared(const Lease& lease, int64_t from, int64_t to, Site site);
 
+  Watcher* const& watcher_;  // the ledger's
   FreeList free_;
   int64_t draining_ = 0;  // not counting shared units
   int shift_;             // log2(page_size), or -1

@@ -82,29 +82,30 @@ std::string describe(const Lease& lease) {
   return text(lease.pool->describe(lease.amount()), " held by ", lease.owner->name.shown());
 }
 
-Moment spending(const Lease& lease, std::string role) {
-  switch (lease.fate) {
+Moment spending(Fate fate, Site site, const Ref<Owner>& owner, std::string role) {
+  switch (fate) {
     case Fate::retired:
-      return {role, lease.spent, "", lease.owner};
+      return {role, site, "", owner};
     case Fate::moved:
-      return {role, lease.spent, "by move_to(), which returned a new token"};
+      return {role, site, "by move_to(), which returned a new token"};
     case Fate::saved:
-      return {role, lease.spent, "by save(); restore() returns new tokens"};
+      return {role, site, "by save(); restore() returns new tokens"};
     case Fate::restored:
-      return {role, lease.spent, "by restore()"};
+      return {role, site, "by restore()"};
     case Fate::cached:
-      return {role, lease.spent, "by insert(), as its checkpoint"};
+      return {role, site, "by insert(), as its checkpoint"};
     default:
-      return {role, lease.spent};
+      return {role, site};
   }
 }
 
 void released_twice(const Lease& lease, Site site) {
-  throw Violation(
-      *lease.pool->ledger, Fault::double_release,
-      text(describe(lease), lease.amount() == 1 ? " was" : " were", " released twice"),
-      lease.owner.get(),
-      {{"acquired", lease.acquired}, spending(lease, "first released"), {"released again", site}});
+  throw Violation(*lease.pool->ledger, Fault::double_release,
+                  text(describe(lease), lease.amount() == 1 ? " was" : " were", " released twice"),
+                  lease.owner.get(),
+                  {{"acquired", lease.acquired},
+                   spending(lease.fate, lease.spent, lease.owner, "first released"),
+                   {"released again", site}});
 }
 
 void released_twice(Ledger& ledger, const Pin& pin, Site site) {
@@ -117,7 +118,9 @@ void released_twice(Ledger& ledger, const Pin& pin, Site site) {
 void used_after_release(const Lease& lease, const char* use, Site site) {
   throw Violation(*lease.pool->ledger, Fault::use_after_release,
                   text(describe(lease), " cannot be ", use, " after release"), lease.owner.get(),
-                  {{"acquired", lease.acquired}, spending(lease, "released"), {"used", site}});
+                  {{"acquired", lease.acquired},
+                   spending(lease.fate, lease.spent, lease.owner, "released"),
+                   {"used", site}});
 }
 
 void used_after_end(Owner& owner, const std::string& use, Site site) {

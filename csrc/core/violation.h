@@ -67,7 +67,7 @@ class Violation : public std::exception {
 // `63 pages of "kv" held by "req-17"`
 std::string describe(const Lease& lease);
 // How a spent token was spent.
-Moment spending(const Lease& lease, std::string role);
+Moment spending(Fate fate, Site site, const Ref<Owner>& owner, std::string role);
 
 [[noreturn, gnu::cold, gnu::noinline]] void released_twice(const Lease& lease, Site site);
 [[noreturn, gnu::cold, gnu::noinline]] void released_twice(Ledger& ledger, const Pin& pin,

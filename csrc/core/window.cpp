@@ -17,6 +17,7 @@ int64_t first_after(const Lease& seq, int64_t growth) {
 [[gnu::noinline]] void Ledger::slide(Lease& seq, int64_t first, Site site) {
   if (first <= seq.first) return;
   int64_t stop = std::min(first, seq.size());
+  note("slid past", seq, stop - seq.first, site);
   give_up(seq, seq.first, stop, site);
   std::fill(seq.units.begin() + seq.first, seq.units.begin() + stop, 0);
   seq.first = first;
@@ -35,7 +36,8 @@ bool Ledger::skip_to_window(Lease& seq, int64_t tokens, Site site) {
   seq.units.resize(had);
   seq.tokens = std::max(tokens, seq.tokens);
   seq.committed = std::max(seq.committed, first * pool.page_size);
-  take(seq, pages - had);
+  take(seq, pages - had, site);
+  if (watcher) watcher->grown(seq);
   return true;
 }
 

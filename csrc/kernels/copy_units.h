@@ -17,7 +17,7 @@ struct CopyUnits {
   const Plane* planes;
   int32_t plane_count;
   int64_t unit_bytes;
-  const int32_t* units;  // or null, for `unit` alone
+  const int32_t* units;  // or null, for those from `unit` on
   int32_t unit;
   int64_t begin, end, tile;
   std::byte* packed;  // where the stream's byte `begin` lies
@@ -36,7 +36,7 @@ struct CopyUnits {
     while (at < stop) {
       const Plane& plane = planes[p];
       int64_t bytes = smaller(plane.unit_bytes - offset, stop - at);
-      std::byte* piece = plane.unit(units ? units[index] : unit) + offset;
+      std::byte* piece = plane.unit(units ? units[index] : unit + index) + offset;
       switch (op) {
         case Op::pack:
           team.copy(packed + (at - begin), piece, bytes);

@@ -1,6 +1,6 @@
 // A kernel is a number of independent items. A *team* works on one item: a group of threads on a
-// GPU, a single thread on the CPU. A body is written once, against a team's `rank`, `size`, `copy`
-// and `fill`, and no thread reads what another of the same launch writes.
+// GPU, a single thread on the CPU. A body is written once, against a team's `rank`, `size`, `copy`,
+// `fill` and `add`, and no thread reads what another of the same launch writes.
 #pragma once
 
 #include <cstddef>
@@ -40,6 +40,14 @@ struct GridTeam {
     if (alignment % 16 == 0) return fill_words<16>(to, value, bytes);
     if (alignment % 4 == 0) return fill_words<4>(to, value, bytes);
     fill_words<1>(to, value, bytes);
+  }
+
+  KVPOOL_BODY void add(uint64_t* to, uint64_t value) const {
+#ifdef __CUDA_ARCH__
+    atomicAdd(reinterpret_cast<unsigned long long*>(to), value);
+#else
+    *to += value;  // an emulated grid runs one thread at a time
+#endif
   }
 
  private:

@@ -56,12 +56,25 @@ class PoolExhaustedError(KVPoolError):
             f"{self.available} available and {self.draining} draining"
         )
         if self.never_fits:
-            text += f"; this can never fit in its {self.pool.usage().capacity}"
-        return text
+            return f"{text}; this can never fit in its {self.pool.usage().capacity}"
+        return "\n".join([text, *_who_holds(self.pool)])
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pool cannot leave its process, so the message goes in its place.
         return type(self), (str(self), *self.args[1:])
+
+
+def _who_holds(pool: "Pool") -> list[str]:
+    """As of now, not of the error: looking then would cost everyone who only catches it."""
+    holders = [
+        holder._replace(holdings=holdings)
+        for holder in pool._ledger.holders()
+        if (holdings := tuple(h for h in holder.holdings if h.pool == pool.name and h.amount))
+    ]
+    largest = sorted(holders, key=lambda holder: -sum(h.amount for h in holder.holdings))
+    lines = [f"  largest  {holder}" for holder in largest[:3]]
+    lines += [f"  oldest   {holder}" for holder in holders[:2]]
+    return [*lines, f"  of {plural(len(holders), 'holder')} now"] if holders else []
 
 
 class OwnershipError(KVPoolError):

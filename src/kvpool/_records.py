@@ -90,6 +90,18 @@ class Holder(NamedTuple):
         return f"{who} has held {what} for {self.age:.1f} s, since {self.site}"
 
 
+class Event(NamedTuple):
+    """One entry of strict mode's ring. A pin's has a label and no pool; `amount` is its leases."""
+
+    what: str
+    owner: str | int | None
+    pool: str | None
+    amount: int
+    label: str
+    age: float
+    site: CallSite
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 

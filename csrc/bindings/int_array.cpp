@@ -1,36 +1,51 @@
-#include "bindings/token_ids.h"
+#include "bindings/int_array.h"
 
 #include <cstring>
 
 #include "bindings/convert.h"
 
 namespace kvpool::bindings {
+namespace {
 
-TokenIdsArgument::TokenIdsArgument(nb::handle given) {
+nb::object to_numpy(nb::handle tensor, const char* name) {
+  try {
+    return (nb::cast<bool>(tensor.attr("is_cpu")) ? nb::borrow(tensor) : tensor.attr("cpu")())
+        .attr("numpy")();
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError) && !error.matches(PyExc_RuntimeError)) throw;
+    nb::raise_from(error, PyExc_TypeError,
+                   "%s must be integers, got a tensor that cannot be read as such", name);
+  }
+}
+
+}  // namespace
+
+IntArray::IntArray(nb::handle given, const char* name) {
   constexpr const char* expected = "a list of ints, or an integer array";
   nb::object ids = nb::borrow(given);
-  if (PyUnicode_Check(ids.ptr())) wrong_type("token_ids", expected, ids);
+  if (PyUnicode_Check(ids.ptr()) || PyAnySet_Check(ids.ptr()) || PyDict_Check(ids.ptr()))
+    wrong_type(name, expected, ids);
   bool is_list = PyList_Check(ids.ptr()) || PyTuple_Check(ids.ptr());
   if (!is_list && !PyObject_CheckBuffer(ids.ptr()) &&
       nb::hasattr(ids, "is_cpu")) {  // a torch tensor
-    ids = (nb::cast<bool>(ids.attr("is_cpu")) ? ids : ids.attr("cpu")()).attr("numpy")();
+    ids = to_numpy(ids, name);
   }
   if (is_list || !PyObject_CheckBuffer(ids.ptr())) {
-    ids_ = copy_ = to_ints(ids, "token_ids", expected);
+    ids_ = copy_ = to_ints(ids, name, expected);
     return;
   }
   if (PyObject_GetBuffer(ids.ptr(), &buffer_, PyBUF_RECORDS_RO) < 0) throw nb::python_error();
-  read_buffer();
+  read_buffer(name);
 }
 
-void TokenIdsArgument::read_buffer() {
-  if (buffer_.ndim != 1)
-    core::bad_argument("token_ids must have one dimension, got ", buffer_.ndim);
+void IntArray::read_buffer(const char* name) {
+  if (buffer_.ndim != 1) core::bad_argument(name, " must have one dimension, got ", buffer_.ndim);
   std::string_view format = buffer_.format ? buffer_.format : "B";
   if (format.size() == 2 && std::strchr("@=<", format[0])) format.remove_prefix(1);
   bool is_signed = format.size() == 1 && std::strchr("bhilqn", format[0]);
   if (!is_signed && !(format.size() == 1 && std::strchr("BHILQN", format[0]))) {
-    throw nb::type_error(core::text("token_ids must be integers in this machine's byte order, got "
+    throw nb::type_error(core::text(name,
+                                    " must be integers in this machine's byte order, got "
                                     "an array of the format ",
                                     core::quoted(format))
                              .c_str());
@@ -48,7 +63,7 @@ void TokenIdsArgument::read_buffer() {
 }
 
 template <class T>
-void TokenIdsArgument::widen() {
+void IntArray::widen() {
   Py_ssize_t count = buffer_.len / buffer_.itemsize;
   Py_ssize_t stride = buffer_.strides ? buffer_.strides[0] : buffer_.itemsize;
   if (stride == sizeof(T) && uintptr_t(buffer_.buf) % sizeof(T) == 0) {

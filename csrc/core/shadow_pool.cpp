@@ -1,0 +1,164 @@
+#include "core/shadow_pool.h"
+
+namespace kvpool::core {
+
+ShadowPool::ShadowPool(Ledger& ledger, std::string name, std::string noun, int64_t capacity,
+                       int64_t first)
+    : Pool(ledger, std::move(name), Kind::shadow, std::move(noun)),
+      capacity(within("units", capacity, 1, kMaxUnits)),
+      first(within("first", first, 0, kMaxCount)),
+      slots_(capacity) {}
+
+void ShadowPool::acquire(Owner& owner, Indices indices, Site site) {
+  require_indices(owner, indices);
+  size_t checked = 0;
+  for (; checked < indices.size(); ++checked) {
+    Slot& slot = slots_[indices[checked] - first];
+    if (slot.holds || std::exchange(slot.arriving, true)) break;
+  }
+  for (int64_t index : indices.first(checked)) slots_[index - first].arriving = false;
+  if (checked < indices.size()) handed_out_twice(owner, indices[checked], site);
+  add(owner, indices, "acquired", site);
+}
+
+void ShadowPool::share(Owner& owner, Indices indices, Site site) {
+  require_indices(owner, indices);
+  add(owner, indices, "shared", site);
+}
+
+void ShadowPool::release(Owner& owner, Indices indices, Site site) {
+  require_held(owner, indices, "released", site);
+  remove(owner, indices, false, site);
+}
+
+void ShadowPool::transfer(Owner& from, Owner& to, Indices indices, Site site) {
+  require_held(from, indices, "handed on", site);
+  add(to, indices, "took over", site);
+  remove(from, indices, true, site);
+}
+
+std::vector<Owner*> ShadowPool::holders(int64_t index) const {
+  within("index", index, first, first + capacity - 1);
+  std::vector<Owner*> owners;
+  for (const Claim* claim : claims(index)) {
+    owners.insert(owners.end(), claim->count, claim->lease->owner.get());
+  }
+  return owners;
+}
+
+std::vector<int64_t> ShadowPool::held_by(const Owner& owner) const {
+  ledger->require_mine(owner.ledger, "owner");
+  std::vector<int64_t> indices;
+  const Lease* lease = lease_of(owner);
+  if (!lease) return indices;
+  for (int64_t i = 0; i < capacity; ++i) {
+    if (slots_[i].claim.lease == lease)
+      indices.insert(indices.end(), slots_[i].claim.count, first + i);
+  }
+  for (auto& [key, claim] : more_) {
+    if (claim.lease == lease) indices.insert(indices.end(), claim.count, key.first);
+  }
+  std::ranges::sort(indices);
+  return indices;
+}
+
+void ShadowPool::require_indices(const Owner& owner, Indices indices) const {
+  ledger->require_mine(owner.ledger, "owner");
+  for (int64_t index : indices) {
+    if (index >= first && index - first < capacity) continue;
+    bad_argument("the ", noun, "s of ", quoted(name), " are numbered from ", first, " to ",
+                 first + capacity - 1, ", got ", index);
+  }
+}
+
+void ShadowPool::require_held(Owner& owner, Indices indices, const char* verb, Site site) {
+  require_indices(owner, indices);
+  const Lease* lease = lease_of(owner);
+  size_t checked = 0;
+  for (; checked < indices.size(); ++checked) {
+    Claim* held = claim(indices[checked], lease);
+    if (!held || held->leaving == held->count) break;
+    ++held->leaving;
+  }
+  for (int64_t index : indices.first(checked)) claim(index, lease)->leaving = 0;
+  if (checked < indices.size()) not_held(owner, indices[checked], verb, site);
+}
+
+Lease* ShadowPool::lease_of(const Owner& owner) const {
+  for (Lease& lease : owner.leases) {
+    if (lease.pool == this) return &lease;
+  }
+  return nullptr;
+}
+
+ShadowPool::Claim* ShadowPool::claim(int64_t index, const Lease* lease) {
+  Slot& slot = slots_[index - first];
+  if (!lease) return nullptr;
+  if (slot.claim.lease == lease) return &slot.claim;
+  if (slot.holds == slot.claim.count) return nullptr;
+  auto found = more_.find({index, lease});
+  return found == more_.end() ? nullptr : &found->second;
+}
+
+std::vector<const ShadowPool::Claim*> ShadowPool::claims(int64_t index) const {
+  const Slot& slot = slots_[index - first];
+  std::vector<const Claim*> found;
+  if (slot.claim.lease) found.push_back(&slot.claim);
+  if (slot.holds == slot.claim.count) return found;
+  for (auto& [key, claim] : more_) {
+    if (key.first == index) found.push_back(&claim);
+  }
+  std::ranges::sort(found, {}, [](const Claim* claim) { return claim->lease->serial; });
+  return found;
+}
+
+void ShadowPool::add(Owner& owner, Indices indices, const char* what, Site site) {
+  ledger->require_open(owner, *this, std::ssize(indices), site);
+  if (indices.empty()) return;
+  Lease* lease = lease_of(owner);
+  if (!lease) lease = &ledger->issue(owner, *this, 0, site);
+  for (int64_t index : indices) {
+    Slot& slot = slots_[index - first];
+    Claim* held = claim(index, lease);
+    if (!held)
+      held = &((slot.claim.lease ? more_[{index, lease}] : slot.claim) = {lease, 0, 0, site});
+    ++held->count;
+    held_ += slot.holds++ == 0;
+    ++lease->tokens;
+    ledger->digest_.mix(lease->serial << 32 ^ index);
+  }
+  ledger->note(what, *lease, std::ssize(indices), site);
+}
+
+void ShadowPool::remove(Owner& owner, Indices indices, bool transferred, Site site) {
+  if (indices.empty()) return;
+  Lease& lease = *lease_of(owner);
+  for (int64_t index : indices) drop(index, lease, transferred, site);
+  ledger->note(transferred ? "handed on" : "released", lease, std::ssize(indices), site);
+  if (lease.tokens == 0) ledger->spend(lease, Fate::released, site);
+}
+
+void ShadowPool::drop(int64_t index, Lease& lease, bool transferred, Site site) {
+  Slot& slot = slots_[index - first];
+  Claim& held = *claim(index, &lease);
+  slot.last_owner = lease.owner;
+  slot.last_acquired = held.site;
+  slot.last_released = site;
+  slot.last_transferred = transferred;
+  held_ -= --slot.holds == 0;
+  --lease.tokens;
+  ledger->digest_.mix(~lease.serial << 32 ^ index);
+  if (--held.count) return;
+  if (&held == &slot.claim) {
+    held = {};
+  } else {
+    more_.erase({index, &lease});
+  }
+}
+
+void ShadowPool::forget(Lease& lease, Site site) {
+  if (lease.tokens == 0) return;
+  for (int64_t index : held_by(*lease.owner)) drop(index, lease, false, site);
+}
+
+}  // namespace kvpool::core

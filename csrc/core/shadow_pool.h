@@ -1,0 +1,84 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "core/ledger.h"
+
+namespace kvpool::core {
+
+using Indices = std::span<const int64_t>;
+
+// Follows an allocator that is not ours, whose units go by raw index. It decides nothing: it is
+// told what that allocator is about to do, and throws if that is wrong, changing nothing.
+//
+// All that an owner holds here is one lease, so the ledger's checks and reports cover it. An owner
+// may hold a unit more than once, as a reference count allows.
+class ShadowPool final : public Pool {
+ public:
+  // Units are numbered from `first`.
+  ShadowPool(Ledger& ledger, std::string name, std::string noun, int64_t capacity, int64_t first);
+
+  Usage usage() const override { return {capacity, held_, 0, 0, capacity - held_}; }
+
+  // Units that the allocator takes for free, and so nobody may hold.
+  void acquire(Owner& owner, Indices indices, Site site);
+  // One more hold on each unit, whoever else has it.
+  void share(Owner& owner, Indices indices, Site site);
+  void release(Owner& owner, Indices indices, Site site);
+  void transfer(Owner& from, Owner& to, Indices indices, Site site);
+
+  bool is_held(int64_t index) const { return slots_[index - first].holds != 0; }
+  // With an owner once for each of its holds, oldest lease first.
+  std::vector<Owner*> holders(int64_t index) const;
+  std::vector<int64_t> held_by(const Owner& owner) const;
+
+  const int64_t capacity, first;
+
+ private:
+  friend class Ledger;
+  friend class Auditor;
+
+  struct Claim {
+    Lease* lease = nullptr;
+    uint32_t count = 0;
+    uint32_t leaving = 0;  // while a call is being checked
+    Site site{};
+  };
+  struct Slot {
+    Claim claim;  // one holder's; the others' are in `more_`
+    uint32_t holds = 0;
+    bool arriving = false;  // while a call is being checked
+    Ref<Owner> last_owner;  // the last to give it up
+    Site last_acquired{}, last_released{};
+    bool last_transferred = false;
+  };
+  using Key = std::pair<int64_t, const Lease*>;
+  struct Hash {
+    size_t operator()(const Key& key) const {
+      return key.first * 0x9E3779B97F4A7C15 ^ key.second->serial;
+    }
+  };
+
+  void require_indices(const Owner& owner, Indices indices) const;
+  void require_held(Owner& owner, Indices indices, const char* verb, Site site);
+  Lease* lease_of(const Owner& owner) const;
+  Claim* claim(int64_t index, const Lease* lease);
+  std::vector<const Claim*> claims(int64_t index) const;
+  void add(Owner& owner, Indices indices, const char* what, Site site);
+  void remove(Owner& owner, Indices indices, bool transferred, Site site);
+  void drop(int64_t index, Lease& lease, bool transferred, Site site);
+  // The lease is spent while it still holds units.
+  void forget(Lease& lease, Site site);
+
+  std::string describe_unit(int64_t index) const;
+  void tell_of(int64_t index, std::vector<Moment>& story) const;
+  [[noreturn, gnu::cold]] void handed_out_twice(Owner& owner, int64_t index, Site site) const;
+  [[noreturn, gnu::cold]] void not_held(Owner& owner, int64_t index, const char* verb,
+                                        Site site) const;
+
+  std::vector<Slot> slots_;
+  std::unordered_map<Key, Claim, Hash> more_;
+  int64_t held_ = 0;
+};
+
+}  // namespace kvpool::core

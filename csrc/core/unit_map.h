@@ -1,0 +1,14 @@
+// Where single units stand. These scan a whole pool, and are for reports.
+#pragma once
+
+#include "core/ledger.h"
+
+namespace kvpool::core {
+
+// The use of each run of `units_per_cell` neighbouring units.
+std::vector<Usage> unit_map(const Pool& pool, int64_t units_per_cell);
+
+// The leases that hold a unit, and then the drains that keep it for a pin.
+std::vector<const Lease*> keepers(const UnitPool& pool, Unit unit);
+
+}  // namespace kvpool::core

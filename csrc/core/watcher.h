@@ -1,0 +1,36 @@
+#pragma once
+
+#include "core/pin.h"
+
+namespace kvpool::core {
+
+// Told of what the books have just done. Strict mode is one of these. It must not call the ledger,
+// and cannot fail a call: the books are halfway through one.
+class Watcher {
+ public:
+  virtual ~Watcher() = default;
+
+  // The lease's last `count` units were free until now.
+  virtual void taken(const Lease& lease, int64_t count, Site site) noexcept = 0;
+  // `last` gave them up at `site`; null if the prefix cache did.
+  virtual void freed(UnitPool& pool, Units units, const Lease* last, Site site) noexcept = 0;
+  // More of its tokens have room.
+  virtual void grown(const Lease& seq) noexcept = 0;
+  // Its tokens from `before` on are now committed.
+  virtual void committed(const Lease& seq, int64_t before, Site site) noexcept = 0;
+  virtual void finished_committing() noexcept = 0;
+  // Its own pages, those that it does not share, were filled by a fork or a restore.
+  virtual void copied(const Lease& seq, Site site) noexcept = 0;
+  // The state's slot became a checkpoint, or stopped being one.
+  virtual void checkpointed(const Lease& state, bool is_checkpoint, Site site) noexcept = 0;
+  virtual void saved(const Lease& backup) noexcept = 0;
+  // Before its bytes return to the store.
+  virtual void discarding(const Lease& backup) noexcept = 0;
+
+  // For the ring of events. `what` is a literal.
+  virtual void note(const char* what, Owner* owner, const Pool* pool, int64_t amount,
+                    Site site) noexcept = 0;
+  virtual void note(const char* what, const Pin& pin, Site site) noexcept = 0;
+};
+
+}  // namespace kvpool::core

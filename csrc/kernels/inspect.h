@@ -1,0 +1,96 @@
+#pragma once
+
+#include "kernels/plane.h"
+
+namespace kvpool::kernels {
+
+// A range of one unit's tokens in every plane, or with `raw` a range of bytes.
+struct Probe {
+  enum class Read : uint8_t { nothing, checksum, differences };
+
+  std::byte* raw;
+  int32_t unit, from, to;
+  Read read;
+  uint8_t expected;  // the byte that `differences` counts departures from
+  bool overwrite;    // afterwards, with `value`
+  uint8_t value;
+};
+
+// Strict mode's kernel: checksums, poison and scrubbing. No two probes of a launch overlap.
+//
+// A checksum is a sum over words, each mixed with its place in the unit. So threads can add in any
+// order, and the sum of a page is the sum of the ranges that were committed one after another.
+struct Inspect {
+  static constexpr int32_t kTeam = 32;
+
+  const Plane* planes;  // null for raw probes
+  int32_t plane_count;
+  const Probe* probes;
+  int64_t probe_count;
+  int64_t slices;     // items for each probe and plane
+  uint64_t* results;  // one for each probe, starting as 0
+  int64_t total_bytes;
+
+  KVPOOL_BODY int64_t items() const { return probe_count * plane_count * slices; }
+  int64_t bytes() const { return total_bytes; }
+
+  template <class Team>
+  KVPOOL_BODY void run(int64_t item, const Team& team) const {
+    int64_t slice = item % slices, index = item / slices / plane_count;
+    const Probe probe = probes[index];
+    int64_t count = probe.to - probe.from;
+    uint64_t result = 0;
+    if (!planes) {
+      bool wide = (uintptr_t(probe.raw) | uintptr_t(count)) % 8 == 0;
+      result = scan(probe, probe.raw, count, 0, wide, slice, team);
+    } else {
+      const Plane& plane = planes[item / slices % plane_count];
+      // The same for every range of a plane, or their sums would not add up.
+      bool wide =
+          (uintptr_t(plane.base) | uintptr_t(plane.unit_stride | plane.head_bytes)) % 8 == 0;
+      bool by_head = plane.heads > 1 && plane.token_stride == plane.head_bytes;
+      int64_t token_bytes = by_head ? plane.head_bytes : plane.heads * plane.head_bytes;
+      for (int64_t head = 0; head < (by_head ? plane.heads : 1); ++head) {
+        int64_t offset = head * plane.head_stride + probe.from * token_bytes;
+        result += scan(probe, plane.unit(probe.unit) + offset, count * token_bytes,
+                       plane.packed + offset, wide, slice, team);
+      }
+    }
+    if (result) team.add(results + index, result);
+  }
+
+ private:
+  template <class Team>
+  KVPOOL_BODY uint64_t scan(const Probe& probe, std::byte* start, int64_t bytes, int64_t place,
+                            bool wide, int64_t slice, const Team& team) const {
+    return wide ? scan_words(probe, reinterpret_cast<uint64_t*>(start), bytes / 8, place, slice,
+                             team)
+                : scan_words(probe, reinterpret_cast<uint8_t*>(start), bytes, place, slice, team);
+  }
+
+  template <class Word, class Team>
+  KVPOOL_BODY uint64_t scan_words(const Probe& probe, Word* words, int64_t count, int64_t place,
+                                  int64_t slice, const Team& team) const {
+    constexpr uint64_t kEveryByte = 0x0101010101010101;
+    int64_t from = count * slice / slices + team.rank, to = count * (slice + 1) / slices;
+    Word expected = Word(probe.expected * kEveryByte), value = Word(probe.value * kEveryByte);
+    uint64_t result = 0, seen = 0;
+    if (probe.read == Probe::Read::checksum) {
+      for (int64_t i = from; i < to; i += team.size) {
+        uint64_t key = uint64_t(place + i * int64_t(sizeof(Word)) + 1) * 0x9E3779B97F4A7C15;
+        uint64_t mixed = (words[i] ^ key) * 0xD6E8FEB86659FD93;
+        result += mixed ^ mixed >> 32;
+      }
+    } else if (probe.read == Probe::Read::differences) {
+      for (int64_t i = from; i < to; i += team.size) seen |= words[i] ^ expected;
+      result = seen != 0;
+      if (!seen && value == expected) return 0;
+    }
+    if (probe.overwrite) {
+      for (int64_t i = from; i < to; i += team.size) words[i] = value;
+    }
+    return result;
+  }
+};
+
+}  // namespace kvpool::kernels

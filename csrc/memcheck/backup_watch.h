@@ -1,0 +1,33 @@
+#pragma once
+
+#include "memcheck/findings.h"
+#include "memcheck/prober.h"
+
+namespace kvpool::memcheck {
+
+// One backup's checksums, block by block, so that a large one can be verified over many steps.
+class BackupWatch : public std::enable_shared_from_this<BackupWatch> {
+ public:
+  // `prober_of` gives the prober of the device that saved a part, or null for books alone.
+  BackupWatch(const core::Lease& backup, Findings& findings,
+              const std::function<Prober*(const core::UnitPool&)>& prober_of);
+
+  size_t blocks() const { return blocks_.size(); }
+  // Takes the blocks' checksums, or with `compare` verifies them. Returns the bytes read.
+  int64_t probe(size_t from, size_t to, bool compare);
+
+ private:
+  struct Block {
+    Prober* prober;
+    std::byte* address;
+    int32_t bytes;
+    uint64_t sum;
+  };
+
+  core::Store& store_;
+  Findings& findings_;
+  Trail trail_;
+  std::vector<Block> blocks_;
+};
+
+}  // namespace kvpool::memcheck

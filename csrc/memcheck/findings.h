@@ -1,0 +1,32 @@
+#pragma once
+
+#include "core/ledger.h"
+
+namespace kvpool::memcheck {
+
+// Who last had some memory, kept after the lease itself is gone.
+struct Trail {
+  core::Ref<core::Owner> owner;  // null: the prefix cache, or nobody ever
+  core::Site acquired{};
+  core::Site then{};  // where it was committed or saved or, once free, released
+  core::Fate fate = core::Fate::live;
+  bool evicted = false;
+};
+
+enum class Damage : uint8_t { after_release, committed, past_the_end, checkpoint, backup };
+
+// Damage that was seen and is not yet reported. On a GPU it comes to light some calls later, and
+// so on every device it waits for the next `check` or `audit`.
+class Findings {
+ public:
+  // `current` says that the unit has not changed hands since it was probed.
+  void add(Damage damage, const core::Pool& pool, core::Unit unit, const Trail& trail,
+           bool current);
+  std::optional<core::Violation> take(core::Site site);
+
+ private:
+  std::optional<core::Violation> first_;
+  int64_t others_ = 0;
+};
+
+}  // namespace kvpool::memcheck

@@ -1,0 +1,137 @@
+#include "memcheck/strict.h"
+
+namespace kvpool::memcheck {
+
+template <class Work>
+void Strict::guarded(Work work) noexcept {
+  if (failure_) return;
+  try {
+    work();
+  } catch (const std::exception& error) {
+    failure_ = error.what();
+  }
+}
+
+template <class Work>
+void Strict::on_pool(const core::Pool& pool, Work work) noexcept {
+  auto watched = pools_.find(pool.index);
+  if (watched != pools_.end()) guarded([&] { work(watched->second); });
+}
+
+void Strict::watch(core::UnitPool& pool, const backends::PoolMemory& memory) {
+  guarded([&] {
+    Prober& prober = probers_.try_emplace(&memory.queue(), memory.queue()).first->second;
+    pools_.try_emplace(pool.index, pool, memory, prober, findings_);
+  });
+}
+
+void Strict::forget(const core::UnitPool& pool) noexcept {
+  on_pool(pool, [](PoolWatch& watch) { watch.prober.collect(/*wait=*/true); });
+  pools_.erase(pool.index);
+}
+
+std::optional<core::Violation> Strict::check(core::Site site) {
+  // A unit larger than the budget is paid for over the checks that follow it.
+  credit_ = std::min(credit_ + budget_, budget_);
+  guarded([&] { verify_lap(credit_); });
+  return report(/*wait=*/false, site);
+}
+
+std::optional<core::Violation> Strict::audit(core::Site site) {
+  Cursor resume = std::exchange(cursor_, {});
+  int64_t unlimited = INT64_MAX;
+  guarded([&] { verify_lap(unlimited); });
+  cursor_ = resume;
+  return report(/*wait=*/true, site);
+}
+
+// Goes on until the credit is spent or the lap ends.
+void Strict::verify_lap(int64_t& credit) {
+  constexpr int64_t kLeastCost = 256;  // so that tiny units cannot make a check long
+  for (auto at = pools_.lower_bound(cursor_.pool); at != pools_.end(); ++at) {
+    PoolWatch& watch = at->second;
+    if (std::exchange(cursor_.pool, at->first) != at->first) cursor_.unit = 1;
+    while (credit > 0 && cursor_.unit <= watch.pool.capacity) {
+      credit -= std::max(kLeastCost, watch.verify(cursor_.unit++));
+    }
+    watch.flush();
+    if (cursor_.unit <= watch.pool.capacity) return;
+  }
+  cursor_.pool = UINT64_MAX;
+  for (auto at = backups_.lower_bound(cursor_.backup); at != backups_.end(); ++at) {
+    BackupWatch& watch = *at->second;
+    if (std::exchange(cursor_.backup, at->first) != at->first) cursor_.block = 0;
+    for (; cursor_.block < watch.blocks(); ++cursor_.block) {
+      if (credit <= 0) return;
+      credit -= std::max(kLeastCost, watch.probe(cursor_.block, cursor_.block + 1, true));
+    }
+  }
+  cursor_ = {};
+}
+
+std::optional<core::Violation> Strict::report(bool wait, core::Site site) {
+  for (auto& entry : probers_) guarded([&] { entry.second.collect(wait); });
+  if (failure_)
+    throw std::runtime_error("strict mode has stopped watching the memory: " + *failure_);
+  return findings_.take(site);
+}
+
+void Strict::taken(const core::Lease& lease, int64_t count, core::Site site) noexcept {
+  on_pool(*lease.pool, [&](PoolWatch& watch) { watch.taken(lease, count, site); });
+}
+
+void Strict::freed(core::UnitPool& pool, core::Units units, const core::Lease* last,
+                   core::Site site) noexcept {
+  on_pool(pool, [&](PoolWatch& watch) { watch.freed(units, last, site); });
+}
+
+void Strict::grown(const core::Lease& seq) noexcept {
+  on_pool(*seq.pool, [&](PoolWatch& watch) { watch.grown(seq); });
+}
+
+void Strict::committed(const core::Lease& seq, int64_t before, core::Site site) noexcept {
+  on_pool(*seq.pool, [&](PoolWatch& watch) { watch.committed(seq, before, site); });
+}
+
+void Strict::finished_committing() noexcept {
+  for (auto& entry : pools_) guarded([&] { entry.second.flush(); });
+}
+
+void Strict::copied(const core::Lease& seq, core::Site site) noexcept {
+  on_pool(*seq.pool, [&](PoolWatch& watch) { watch.copied(seq, site); });
+}
+
+void Strict::checkpointed(const core::Lease& state, bool is_checkpoint, core::Site site) noexcept {
+  on_pool(*state.pool, [&](PoolWatch& watch) { watch.checkpointed(state, is_checkpoint, site); });
+}
+
+void Strict::saved(const core::Lease& backup) noexcept {
+  guarded([&] {
+    auto watch = std::make_shared<BackupWatch>(backup, findings_, [&](const core::UnitPool& pool) {
+      auto watched = pools_.find(pool.index);
+      return watched == pools_.end() ? nullptr : &watched->second.prober;
+    });
+    watch->probe(0, watch->blocks(), /*compare=*/false);
+    backups_[backup.saved.get()] = std::move(watch);
+  });
+}
+
+void Strict::discarding(const core::Lease& backup) noexcept {
+  auto watch = backups_.extract(backup.saved.get());
+  if (watch) guarded([&] { watch.mapped()->probe(0, watch.mapped()->blocks(), /*compare=*/true); });
+}
+
+void Strict::note(const char* what, core::Owner* owner, const core::Pool* pool, int64_t amount,
+                  core::Site site) noexcept {
+  guarded([&] { ring.add({what, owner, pool, amount, {}, site, core::now()}); });
+}
+
+void Strict::note(const char* what, const core::Pin& pin, core::Site site) noexcept {
+  guarded([&] {
+    core::Owner* only = pin.owners.empty() ? nullptr : pin.owners[0].get();
+    for (auto& owner : pin.owners) only = owner.get() == only ? only : nullptr;
+    ring.add({what, only, nullptr, std::ssize(pin.holds), pin.label, site, core::now()});
+  });
+}
+
+}  // namespace kvpool::memcheck

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <map>
+
+#include "memcheck/backup_watch.h"
+#include "memcheck/event_ring.h"
+#include "memcheck/pool_watch.h"
+
+namespace kvpool::memcheck {
+
+// Strict mode: watches the memory itself, for the bugs that never call the allocator.
+class Strict final : public core::Watcher {
+ public:
+  // `budget` is the bytes that one `check` verifies, on average.
+  explicit Strict(int64_t budget) : budget_(budget) {}
+
+  void watch(core::UnitPool& pool, const backends::PoolMemory& memory);
+  // Before the pool's memory goes.
+  void forget(const core::UnitPool& pool) noexcept;
+
+  // Verifies the next share of the memory, and returns the damage known so far. Never waits.
+  std::optional<core::Violation> check(core::Site site);
+  // Verifies all of it, and waits for the answer.
+  std::optional<core::Violation> audit(core::Site site);
+
+  EventRing ring;
+
+ private:
+  void taken(const core::Lease& lease, int64_t count, core::Site site) noexcept override;
+  void freed(core::UnitPool& pool, core::Units units, const core::Lease* last,
+             core::Site site) noexcept override;
+  void grown(const core::Lease& seq) noexcept override;
+  void committed(const core::Lease& seq, int64_t before, core::Site site) noexcept override;
+  void finished_committing() noexcept override;
+  void copied(const core::Lease& seq, core::Site site) noexcept override;
+  void checkpointed(const core::Lease& state, bool is_checkpoint,
+                    core::Site site) noexcept override;
+  void saved(const core::Lease& backup) noexcept override;
+  void discarding(const core::Lease& backup) noexcept override;
+  void note(const char* what, core::Owner* owner, const core::Pool* pool, int64_t amount,
+            core::Site site) noexcept override;
+  void note(const char* what, const core::Pin& pin, core::Site site) noexcept override;
+
+  template <class Work>
+  void guarded(Work work) noexcept;
+  template <class Work>
+  void on_pool(const core::Pool& pool, Work work) noexcept;
+  void verify_lap(int64_t& credit);
+  std::optional<core::Violation> report(bool wait, core::Site site);
+
+  const int64_t budget_;
+  Findings findings_;
+  std::map<const backends::Queue*, Prober> probers_;
+  std::map<uint64_t, PoolWatch> pools_;  // by index
+  std::map<const core::Saved*, std::shared_ptr<BackupWatch>> backups_;
+  std::optional<std::string> failure_;  // after one, what the memory should hold is unknown
+
+  // Where the rotation has got to: through the pools, then through the backups.
+  struct Cursor {
+    uint64_t pool = 0;
+    core::Unit unit = 1;
+    const core::Saved* backup = nullptr;
+    size_t block = 0;
+  } cursor_;
+  int64_t credit_ = 0;
+};
+
+}  // namespace kvpool::memcheck

@@ -1,0 +1,5 @@
+"""kvpool's diagnosis for an allocator that is not kvpool's, and frees by raw index."""
+
+from kvpool._native import ShadowPool
+
+__all__ = ["ShadowPool"]

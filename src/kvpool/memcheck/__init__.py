@@ -1,0 +1,1 @@
+"""Tools that find memory bugs and show who holds what."""

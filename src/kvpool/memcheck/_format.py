@@ -1,0 +1,69 @@
+"""The snapshot format, as docs/reports.md describes it. The reader checks files against these.
+
+Within a version, keys may be added as `NotRequired`; none is removed or changes its meaning.
+"""
+
+from typing import NewType, TypeAlias, TypedDict
+
+NAME = "kvpool-snapshot"
+VERSION = 1
+STATES = ("held", "draining", "cached", "free")
+
+Site = NewType("Site", int)  # an index into `sites`
+Count = NewType("Count", int)
+Id: TypeAlias = str | int
+Frame: TypeAlias = tuple[str, int, str, Site | None]  # file, line, function, its caller
+Use: TypeAlias = tuple[Count, Count, Count, Count]  # by STATES
+# what, owner, pool, amount, label, age, site
+Event: TypeAlias = tuple[str, Id | None, str | None, int, str, float, Site]
+
+
+class Pool(TypedDict):
+    name: str
+    kind: str
+    unit: str
+    page_size: Count
+    unit_bytes: Count
+    evictions: Count
+    saves: Count
+    use: Use
+    history: list[Use]  # at the last so many of `samples`: a pool may be younger than its ledger
+    units_per_cell: Count
+    map: list[tuple[Count, Use]]  # runs of equal cells
+
+
+class Holder(TypedDict):
+    kind: str
+    id: Id
+    owners: list[Id]
+    age: float
+    site: Site
+    orphaned: bool
+    holdings: list[tuple[str, Count, str, Site]]  # pool, amount, unit, site
+
+
+class Violation(TypedDict):
+    kind: str
+    message: str
+    owner: Id | None
+    age: float
+    sites: list[tuple[str, Site]]  # role, site
+    history: list[Event]
+
+
+class Snapshot(TypedDict):
+    format: str
+    version: int
+    kvpool: str
+    time: float
+    strict: bool
+    steps: Count
+    prefix_tokens: Count
+    prefix_hit_tokens: Count
+    samples: list[tuple[Count, float]]  # step, age
+    pools: list[Pool]
+    holders: list[Holder]
+    violation_counts: dict[str, Count]
+    violations: list[Violation]
+    events: list[Event]
+    sites: list[Frame]

@@ -37,6 +37,7 @@ class KVCargo(_Cargo):
     def __init__(self, seq: KVLease, tokens: int) -> None:
         super().__init__(seq.pool.device)
         self.lease, self._pool = seq, seq.pool
+        self.windowed = self._pool.spec.window is not None
         window, page_size = self._pool.spec.window or tokens, self._pool.page_size
         self.first = max(0, tokens - window) // page_size * page_size  # no earlier token is needed
         self.sealed = 0  # tokens

@@ -12,12 +12,15 @@ from kvpool.distributed._wire import Message
 class Incoming(Transfer):
     def _begin(self, cargo: list[Cargo]) -> None:
         for c in cargo:
-            room = c.lease.tokens if isinstance(c, KVCargo) else self._tokens
+            room = c.lease.tokens if isinstance(c, KVCargo) and not c.windowed else self._tokens
             if room < self._tokens or c.lease.committed > self._tokens:
                 raise ValueError(
                     f"each lease must have room for the {self._tokens} tokens and no more of them "
                     f"committed, got {c.lease!r}, with {room} and {c.lease.committed}"
                 )
+        for c in cargo:
+            if isinstance(c, KVCargo) and c.windowed:
+                c.lease._skip_to_window(self._tokens)  # only the last window will come
         self._cover(cargo)
         for c in cargo:
             c.seal(self._tokens)

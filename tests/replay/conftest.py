@@ -13,11 +13,11 @@ from kvpool._replay.traces import Arrival
 def small(device):
     """A replay of `(input, output)` pairs that arrive at once: pages of 4 tokens, chunks of 8."""
 
-    def build(lengths, *, pages=64, slots=8, host=1 << 20):
+    def build(lengths, *, pages=64, slots=8, host=1 << 20, strict=None):
         model = builtin.MODEL
         sizes = Sizes([("kv", model.kv[0], pages)], [("state", model.state, slots)], host, 4, 8)
         trace = [Arrival(0, *pair) for pair in lengths]
-        return Replay(trace, Pools(sizes, device), Clock(20, 1e5), Faults(0, 0, 8))
+        return Replay(trace, Pools(sizes, device, strict=strict), Clock(20, 1e5), Faults(0, 0, 8))
 
     return build
 
@@ -26,10 +26,23 @@ def small(device):
 def sized():
     """A replay whose pools are sized from a memory budget, as the command does it."""
 
-    def build(model, trace, device, *, memory, host=0, page_size=4, chunk=32, faults=0.0, seed=0):
+    def build(
+        model,
+        trace,
+        device,
+        *,
+        host=0,
+        page_size=4,
+        chunk=32,
+        faults=0.0,
+        seed=0,
+        strict=None,
+        **more,
+    ):
         sizes = size_pools(
-            model, trace, memory=memory, host_memory=host, page_size=page_size, chunk_size=chunk
+            model, trace, host_memory=host, page_size=page_size, chunk_size=chunk, **more
         )
-        return Replay(trace, Pools(sizes, device), Clock(20, 1e5), Faults(faults, seed, chunk))
+        pools = Pools(sizes, device, strict=strict)
+        return Replay(trace, pools, Clock(20, 1e5), Faults(faults, seed, chunk), seed=seed)
 
     return build

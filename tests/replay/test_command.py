@@ -7,6 +7,7 @@ import pytest
 
 from kvpool._cli import main
 from kvpool._replay import fake_model
+from kvpool._replay.scheduler import Scheduler
 
 
 @pytest.fixture
@@ -23,7 +24,21 @@ def test_without_arguments_every_path_is_taken_and_verified(replay, device):
     assert result["requests"] == result["finished"] + result["aborted"] + result["rejected"]
     assert all(result["aborts"].values())
     assert all(result[key] for key in ("rejected", "restores", "recomputes", "verified_bytes"))
+    assert result["prefix_hit_tokens"] > 0
     assert (result["violations"], result["leaked"], result["wrong_bytes"]) == (0, 0, 0)
+
+
+def test_options_turn_the_cache_off_and_drafts_and_strict_mode_on(replay, monkeypatch):
+    modes = []
+    monkeypatch.setattr(
+        Scheduler,
+        "_finish",
+        lambda *args, real=Scheduler._finish: (modes.append(args[0].ledger.strict), real(*args)),
+    )
+    result = replay("--limit", 40, "--no-prefix-cache", "--speculate", 2, "--strict")
+    assert result["prefix_hit_tokens"] == 0
+    assert 0 < result["accepted_tokens"] < result["drafted_tokens"]
+    assert set(modes) == {True}
 
 
 def test_the_seed_decides_the_whole_result(replay):
@@ -58,6 +73,7 @@ def test_a_wrong_byte_is_a_failing_exit(capsys, monkeypatch):
         ("--memory 900TiB --device meta", "lower --memory or raise --page-size"),
         ("--faults 5", "from 0 to 1, got '5'"),
         ("--faults nan", "from 0 to 1"),
+        ("--speculate -1", "from 0 to 64"),
         ("--page-size 0", "from 1 to 65,536"),
         ("--limit 999999999", "1,000,000 at most"),
         ("--device tpu", "expected cpu, meta or cuda:N"),
@@ -100,7 +116,9 @@ def test_the_whole_azure_trace_gives_its_published_totals(replay, public_data):
     assert totals == [19_366, 22_361_870, 4_088_665, 0]
 
 
-@pytest.mark.parametrize("name", ["DeepSeek-V3", "Kimi-K3", "Nemotron-H-56B", "Gemma-4"])
+@pytest.mark.parametrize(
+    "name", ["DeepSeek-V3", "Kimi-K3", "Nemotron-H-56B", "Gemma-4", "gpt-oss-20b"]
+)
 def test_long_prompts_with_faults_leak_nothing_on_real_models(replay, public_data, name):
     trace = public_data / "traces" / "mooncake_conversation.jsonl"
     model = public_data / "configs" / f"{name}.json"

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from kvpool import KVSpec
 from kvpool._cli import main
 from kvpool._replay import builtin
 from kvpool._replay.clock import Clock
@@ -65,6 +66,19 @@ def test_faults_on_both_sides_of_a_transfer_leak_nothing():
     assert_clean(summary)
     assert all(n for cause, n in summary.aborts.items() if cause != "retracted")
     assert summary.finished > 0
+
+
+@pytest.mark.parametrize("options", [{}, {"pipeline": True}, {"disaggregate": True}], ids=str)
+def test_hits_windows_and_drafts_work_together_in_strict_processes(options):
+    kv = [("kv", MODEL.kv[0], 80), ("window", KVSpec(1, 1, 8, window=6), 16)]
+    sizes = replace(TIGHT, kv=kv, drafts=3)
+    trace = [Arrival(0, 13 + n * 17 % 70, n % 15, (0,), 12) for n in range(12)]
+    trace = [Arrival(0, 14, 9, (0,), 12)] * 4 + trace
+    summary = run_processes(job("cpu", [sizes] * 2, trace, faults=0.1, strict=True, **options))
+    assert_clean(summary)
+    assert (summary.rejected, summary.wrong_bytes) == (0, 0)
+    assert summary.prefix_hit_tokens > 0
+    assert summary.accepted_tokens > 0
 
 
 @pytest.mark.parametrize(

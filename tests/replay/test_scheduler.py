@@ -119,19 +119,25 @@ MODELS = {
     "mla hybrid": ModelSpec((KVSpec.mla(2, 9),), ODD_STATE),
     "window": ModelSpec((KVSpec(1, 1, 8), KVSpec(1, 1, 8, window=10)), None),
 }
+WINDOW_HYBRID = ModelSpec((KVSpec(1, 1, 8, window=6),), ODD_STATE)
 
 
 def burst(seed):
     draw = random.Random(seed)
-    return [Arrival(0, draw.randint(1, 70), draw.randint(1, 50)) for _ in range(30)]
+    return [
+        Arrival(0, draw.randint(1, 70), draw.randint(1, 50), (n % 2, 2 + n % 4), 12)
+        for n in range(30)
+    ]
 
 
-@pytest.mark.parametrize("faults", [0.0, 0.4])
+@pytest.mark.parametrize(("faults", "drafts"), [(0.0, 0), (0.4, 0), (0.4, 3)])
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
-def test_every_kind_of_model_keeps_its_bytes_under_pressure(sized, device, model, faults):
+def test_every_kind_of_model_keeps_its_bytes_under_pressure(sized, device, model, faults, drafts):
     memory = 260 * sum(spec.bytes_per_token for spec in model.kv)
     memory += 5 * model.state.bytes_per_slot if model.state else 0
-    replay = sized(model, burst(1), device, memory=memory, host=memory // 3, faults=faults)
+    replay = sized(
+        model, burst(2), device, memory=memory, host=memory // 3, faults=faults, drafts=drafts
+    )
     summary = replay.run()
     assert summary.ok, summary
     assert summary.finished + summary.aborted == 30
@@ -142,7 +148,7 @@ def test_every_kind_of_model_keeps_its_bytes_under_pressure(sized, device, model
 @pytest.mark.parametrize("seed", range(40))
 def test_any_sizes_and_faults_end_every_request_and_leak_nothing(sized, seed):
     draw = random.Random(seed)
-    model = draw.choice(list(MODELS.values()))
+    model = draw.choice([*MODELS.values(), WINDOW_HYBRID])
     memory = draw.randint(40, 400) * sum(spec.bytes_per_token for spec in model.kv)
     memory += 3 * model.state.bytes_per_slot if model.state else 0
     summary = sized(
@@ -155,6 +161,8 @@ def test_any_sizes_and_faults_end_every_request_and_leak_nothing(sized, seed):
         chunk=draw.choice([1, 7, 64]),
         faults=draw.choice([0, 0.3, 1]),
         seed=seed,
+        drafts=draw.choice([0, 2, 9]),
+        prefix_cache=draw.random() < 0.8,
     ).run()
     assert summary.ok, summary
     assert summary.finished + summary.aborted + summary.rejected == 30

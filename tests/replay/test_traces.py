@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from kvpool._replay.traces import Arrival, read_trace
+from kvpool._replay.traces import read_trace
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 ROWS = [
@@ -18,7 +18,7 @@ LINES = [
     '{"timestamp": 5250, "input_length": 5, "output_length": 1, "hash_ids": [4]}\n',
 ]
 JSONL = "".join(LINES)
-EXPECTED = [Arrival(0, 1200, 7), Arrival(750_000, 31, 450), Arrival(4_250_000, 5, 1)]
+EXPECTED = [(0, 1200, 7), (750_000, 31, 450), (4_250_000, 5, 1)]
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def read(tmp_path):
     def read(content, limit=None):
         path = tmp_path / "trace"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_trace(path, limit)
+        return [each[:3] for each in read_trace(path, limit)]
 
     return read
 
@@ -113,6 +113,8 @@ BAD = [
     (JSONL.replace("1750", "9" * 400), "line 2: timestamp must be milliseconds"),
     (JSONL.replace('"input_length": 31, ', ""), "line 2: .*named input_length, got 0"),
     (JSONL.replace('"hash_ids": [3]', '"timestamp": 1'), "line 2: .*named timestamp, got 2"),
+    (JSONL.replace("[3]", '["a"]'), "line 2: hash_ids must be a list of whole numbers"),
+    (JSONL.replace("[3]", "[3, 9]"), "line 2: expected at most 1 hash_ids, one for each 512"),
     (JSONL.replace("[3]", "[" * 50_000), "line 2: expected at most 16 levels of nesting"),
     (JSONL + " " * (2 << 20), "line 4: expected at most 1,048,576 characters"),
 ]

@@ -1,8 +1,16 @@
 """Each test breaks the run in one way, and the run must say so."""
 
+import functools
+
 import pytest
 
 from kvpool._replay.batch import Batch
+
+
+@pytest.fixture
+def small(small):
+    """Strict mode would report the damage before the replay's own comparison could."""
+    return functools.partial(small, strict=False)
 
 
 def sabotage(replay, action, *, step=6):
@@ -48,6 +56,14 @@ def test_a_swapped_page_fails_the_run(small, damage):
     assert summary.wrong_bytes > 0
     assert summary.errors[0].startswith("request 0 has")
     assert 'in "kv"' in summary.errors[0]
+
+
+def test_in_strict_mode_a_write_to_a_free_page_is_a_violation(small):
+    replay = small([(9, 12)], strict=True)
+    keys = replay.pools.kv[0].keys(0)
+    summary = sabotage(replay, lambda a: keys[max(set(range(65)) - {*a.seqs[0].pages})].fill_(1))
+    assert summary.errors[0].startswith("CorruptionError")
+    assert summary.violations > 0
 
 
 def test_a_wiped_state_fails_the_run_though_later_steps_write_it(small):

@@ -1,8 +1,10 @@
 """The rows of one forward pass."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from kvpool import KVLease, StateLease
+from kvpool import KVLease, Pin, StateLease
 from kvpool._replay.request import Request
 
 
@@ -11,27 +13,46 @@ class Batch:
     budget: int  # Prompt tokens that it can still take. Decoding does not count against it.
     requests: list[Request] = field(default_factory=list)
     new: list[int] = field(default_factory=list)
+    drafts: dict[int, int] = field(default_factory=dict)  # By row: how many of `new` are guesses.
+    rejected: dict[int, int] = field(default_factory=dict)  # Of those, once the result is in.
+    prefills: list[Request] = field(default_factory=list)
+    owed: list[int] = field(default_factory=list)  # What it leaves of each prompt, in tokens.
 
     @classmethod
-    def of(cls, running: list[Request], budget: int) -> "Batch":
+    def of(cls, running: list[Request], budget: int, drafts: int) -> "Batch":
         """The next token of each request that decodes, and the next chunks of the prompts."""
         batch = cls(budget)
         for request in running:
             if request.launched < request.prompt:
-                if batch.budget:
-                    batch.add_chunk(request)
-            elif request.launched < request.length:
+                batch.add_chunk(request)
+            elif (left := request.length - request.launched) > 0:
+                new = 1
+                if drafts and left > 1:
+                    new = min(1 + drafts, left)
+                    batch.drafts[len(batch.new)] = new - 1
                 batch.requests.append(request)
-                batch.new.append(1)
+                batch.new.append(new)
         return batch
 
     def next_chunk(self, request: Request) -> int:
-        return min(request.prompt - request.launched, self.budget)
+        """A prompt sits out a step at its checkpoint, since a pinned state cannot be copied."""
+        return min((request.checkpoint or request.prompt) - request.launched, self.budget)
 
     def add_chunk(self, request: Request) -> None:
-        self.requests.append(request)
-        self.new.append(self.next_chunk(request))
-        self.budget -= self.new[-1]
+        if new := self.next_chunk(request):
+            self.requests.append(request)
+            self.prefills.append(request)
+            self.new.append(new)
+            self.budget -= new
+        if left := request.prompt - request.launched - new:
+            self.owed.append(left)
+
+    def accepted(self) -> list[int]:
+        """Each row's new tokens, less its rejected drafts."""
+        counts = self.new.copy()
+        for row, rejected in self.rejected.items():
+            counts[row] -= rejected
+        return counts
 
     def seqs(self, pools: int) -> list[KVLease]:
         """Every row's sequence in the first pool, then every row's in the next."""
@@ -39,3 +60,10 @@ class Batch:
 
     def states(self) -> list[StateLease]:
         return [state for request in self.requests for state in request.states]
+
+
+class InFlight(NamedTuple):
+    batch: Batch
+    leases: list[KVLease | StateLease]  # As at launch: a request may have given them up since.
+    pin: Pin
+    wait: Callable[[], None]

@@ -6,6 +6,7 @@ holds memory on the prefill side can finish, and the two never wait for each oth
 
 from collections import deque
 
+from kvpool import PoolExhaustedError
 from kvpool._replay.batch import Batch
 from kvpool._replay.metrics import Metrics
 from kvpool._replay.model import Model
@@ -84,8 +85,17 @@ class PrefillScheduler(_Side):
         request.length = request.prompt
         return request
 
-    def _may_start(self, request: Request) -> bool:
-        return self.transfers[request].receiver_ready and super()._may_start(request)
+    def _grow(self) -> Batch:
+        try:
+            return super()._grow()
+        except PoolExhaustedError:
+            return Batch(budget=0)  # The next poll unpins what the windows have left behind.
+
+    def _make_room(self) -> bool:
+        return bool(self.in_flight) and super()._make_room()
+
+    def _may_start(self, request: Request, batch: Batch) -> bool:
+        return self.transfers[request].receiver_ready and super()._may_start(request, batch)
 
     def _start(self, request: Request, batch: Batch) -> Stage:
         stage = super()._start(request, batch)

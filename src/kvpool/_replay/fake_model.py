@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from kvpool import KVLease, KVPool, KVSpec, PageTables, StatePool
 from kvpool._replay import patterns
@@ -12,30 +13,32 @@ from kvpool._replay.model import Model
 from kvpool._replay.patterns import Bytes, Words
 from kvpool._replay.pools import Pools
 from kvpool._replay.request import Request
-from kvpool._replay.sizing import MAX_RUNNING
 
 _MAX_MISMATCHES = 5
 
 
 class FakeModel(Model):
     def __init__(
-        self, find_culprit: Callable[[Batch], Request | None], pools: Pools, max_len: int
+        self, find_culprit: Callable[[Batch], Request | None], seed: int, pools: Pools, max_len: int
     ) -> None:
-        super().__init__(find_culprit)
+        super().__init__(find_culprit, seed)
         self._pools = pools
-        max_new = pools.chunk_size + MAX_RUNNING
+        rows = pools.sizes.max_running
+        max_new = min(pools.chunk_size + rows * (1 + pools.sizes.drafts), rows * max_len)
         self._tables = [
-            PageTables(pool, max_seqs=MAX_RUNNING, max_len=max_len, max_new_tokens=max_new)
+            PageTables(pool, max_seqs=rows, max_len=max_len, max_new_tokens=max_new)
             for pool in pools.kv
         ]
 
     def launch(self, batch: Batch) -> Callable[[], None]:
         """Fixes the addresses now and writes when waited for, as late as a device ever could."""
-        culprit = self._find_culprit(batch)
+        rejected, culprit = self._reject(batch), self._find_culprit(batch)
         words = _signatures(batch.requests, batch.new)
         if culprit is not None:
             words = ~words
-        sums = np.add.reduceat(words, np.cumsum(batch.new) - batch.new)
+        words, valid, dst, src = _as_trees(words, batch.new, batch.drafts, rejected)
+        # A state cannot roll back, so it is written once, with the accepted tokens alone.
+        sums = np.add.reduceat(words * valid, np.cumsum(batch.new) - batch.new)
         # The next `fill` reuses the tables' buffers before this pass has run.
         locations = [
             tables.fill(
@@ -48,9 +51,11 @@ class FakeModel(Model):
         def wait() -> None:
             for kv, where in zip(self._pools.kv, locations, strict=True):
                 _write_kv(kv, where, words)
+                if dst:
+                    kv.move(where[dst], where[src])
             for states, where in zip(self._pools.states, slots, strict=True):
                 _advance_states(states, where, sums)
-            self._conclude(culprit)
+            self._conclude(batch, rejected, culprit)
 
         return wait
 
@@ -82,10 +87,29 @@ class FakeModel(Model):
 
 def _signatures(requests: list[Request], counts: list[int]) -> Words:
     """For the last `counts` tokens that each request has launched, row after row."""
-    starts = np.array([request.launched for request in requests]) - np.cumsum(counts)
-    positions = (np.arange(sum(counts)) + np.repeat(starts, counts)).astype(np.uint64)
-    ids = np.repeat(np.array([request.id for request in requests], dtype=np.uint64), counts)
-    return patterns.signatures(patterns.token_ids(ids, positions), positions)
+    spans = [(each.launched - n, each.launched) for each, n in zip(requests, counts, strict=True)]
+    ids = [each.token_ids(*span) for each, span in zip(requests, spans, strict=True)]
+    positions = [np.arange(*span, dtype=np.uint64) for span in spans]
+    return patterns.signatures(np.concatenate(ids).view(np.uint64), np.concatenate(positions))
+
+
+def _as_trees(
+    chains: Words, new: list[int], drafts: dict[int, int], rejected: dict[int, int]
+) -> tuple[Words, NDArray[np.bool_], list[int], list[int]]:
+    """Puts each row's rejected drafts ahead of its accepted ones, as a tree's other branches.
+
+    Returns the words, which of them are valid, and the move that lines the accepted ones up.
+    """
+    words, valid, ends = chains.copy(), np.ones(len(chains), dtype=np.bool_), np.cumsum(new)
+    dst: list[int] = []
+    src: list[int] = []
+    for row, wrong in rejected.items():
+        first, end = ends[row] - drafts[row], ends[row]
+        dst += range(first, end - wrong)
+        src += range(first + wrong, end)
+        valid[first : first + wrong] = False
+    words[src] = chains[dst]
+    return np.where(valid, words, ~words), valid, dst, src
 
 
 def _shapes(spec: KVSpec) -> dict[str, tuple[int, ...]]:

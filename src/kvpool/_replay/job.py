@@ -28,6 +28,7 @@ class Job:
     pipeline: bool = False
     disaggregate: bool = False
     bug: str | None = None
+    strict: bool | None = None  # None leaves it to KVPOOL_STRICT.
 
     @property
     def processes(self) -> int:
@@ -38,8 +39,11 @@ class Job:
 
     def replay(self, rank: int) -> Replay:
         """With several processes, their group must be up."""
-        pools = Pools(self.sizes[rank], self.device)
-        build = partial(Replay, self.trace, pools, replace(self.clock))
+        sizes = self.sizes[rank]
+        if self.disaggregate and rank:  # Prompts are prefilled, and so cached, on the other side.
+            sizes = replace(sizes, prefix_cache=False)
+        pools = Pools(sizes, self.device, strict=self.strict)
+        build = partial(Replay, self.trace, pools, replace(self.clock), seed=self.seed)
         plan = self.faults, self.seed, pools.chunk_size
         if self.disaggregate:
             link = Receiver(pools.ledger, 0) if rank else Sender(pools.ledger, 1)

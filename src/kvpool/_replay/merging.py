@@ -51,6 +51,7 @@ def _sides(job: Job, parts: dict[int, Summary]) -> Summary:
     each = list(parts.values())
     return replace(
         each[-1],
+        prefix_hit_tokens=sum(part.prefix_hit_tokens for part in each),
         steps=sum(part.steps for part in each),
         peak_batch=max(part.peak_batch for part in each),
         simulated_seconds=max(part.simulated_seconds for part in each),

@@ -16,14 +16,23 @@ class Metrics:
         self.least_available = [pool.available for pool in pools.all]
         self.waits: list[int] = []  # Microseconds from arrival to first admission.
         self.requests_ended = self.steps = self.peak_batch = 0
-        self.input_tokens = self.output_tokens = 0
+        self.input_tokens = self.output_tokens = self.prefix_hit_tokens = 0
+        self.drafted_tokens = self.accepted_tokens = 0
         self.retractions = self.recomputes = self.restores = self.restarts = 0
         self.transfers = self.transferred_bytes = 0
 
     def admitted(self, request: Request) -> None:
         if request.stage is Stage.QUEUED:
             self.waits.append(self.clock.microseconds - request.arrival.microseconds)
-        self.restores += request.launched > 0
+            self.prefix_hit_tokens += request.launched
+
+    def restored(self) -> None:
+        self.restores += 1
+
+    def speculated(self, batch: Batch) -> None:
+        drafted = sum(batch.drafts.values())
+        self.drafted_tokens += drafted
+        self.accepted_tokens += drafted - sum(batch.rejected.values())
 
     def launched(self, batch: Batch) -> None:
         self.steps += 1

@@ -19,14 +19,9 @@ def _scramble(words: Words) -> Words:
     return words
 
 
-def token_ids(requests: Words, positions: Words) -> Words:
-    """The token that each request has at each position. No two requests share a prefix."""
-    return _scramble((requests + np.uint64(1)) << np.uint64(32) | positions) >> np.uint64(32)
-
-
 def signatures(tokens: Words, positions: Words) -> Words:
     """One word for each token at its position. All bytes derive from it, none from the request."""
-    return _scramble(tokens << np.uint64(32) | positions)
+    return _scramble(_scramble(tokens) + positions + _ODD)
 
 
 @functools.lru_cache(maxsize=1024)

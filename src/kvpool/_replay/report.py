@@ -7,6 +7,7 @@ from kvpool._replay.units import format_bytes
 def render(s: Summary) -> str:
     causes = ", ".join(f"{n:,} {cause.replace('_', ' ')}" for cause, n in s.aborts.items() if n)
     transfers = f"{s.transfers:,} arrived, {format_bytes(s.transferred_bytes)}"
+    drafts = f"{s.accepted_tokens:,} of {s.drafted_tokens:,} accepted"
     rows = [
         (
             "requests",
@@ -17,6 +18,8 @@ def render(s: Summary) -> str:
         *([("processes", f"{s.processes}")] if s.processes > 1 else []),
         *([("transfers", transfers)] if s.transfers else []),
         ("tokens", f"{s.input_tokens:,} in, {s.output_tokens:,} out"),
+        ("prefix hits", f"{s.prefix_hit_tokens:,} tokens"),
+        *([("drafts", drafts)] if s.drafted_tokens else []),
         (
             "retractions",
             f"{s.retractions:,}: {s.retractions - s.recomputes:,} to the host, "

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvpool import Backup, KVLease, Owner, StateLease
 from kvpool._replay.traces import Arrival
 
@@ -41,6 +44,7 @@ class Request:
     length: int  # Tokens through the model when it finishes.
     stage: Stage = Stage.QUEUED
     launched: int = 0  # Tokens given to forward passes, which may still be in flight.
+    checkpoint: int = 0  # Where its prefill will pause to cache the state, if anywhere.
     seqs: list[KVLease] = field(default_factory=list)  # One for each KV pool.
     states: list[StateLease] = field(default_factory=list)  # One, if the model is a hybrid.
     backup: Backup | None = None
@@ -50,11 +54,26 @@ class Request:
         """Tokens whose results have come back."""
         return (self.seqs[0] if self.seqs else self.states[0]).committed
 
+    def token_ids(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Stands in for a tokenizer: each token is its block's id, or else this request's own."""
+        ids = np.full(stop - start, -1 - self.id, dtype=np.int64)
+        if (named := min(stop, self.arrival.named) - start) > 0:
+            size = self.arrival.block_tokens
+            blocks = self.arrival.blocks[start // size : -(-stop // size)]
+            ids[:named] = np.repeat(blocks, size)[start % size :][:named]
+        return ids
+
     def hold(self, leases: Iterable[object]) -> None:
         held = list(leases)
         self.seqs = [lease for lease in held if isinstance(lease, KVLease)]
         self.states = [lease for lease in held if isinstance(lease, StateLease)]
         self.backup = None
+
+    def rollback(self) -> None:
+        """Gives back the room of rejected drafts. No pass may be in flight on it."""
+        for seq in self.seqs:
+            seq.rollback()
+        self.launched = self.committed
 
     def start_over(self) -> None:
         """Gives up KV and state. The owner lives on, and prefills again all that it had."""

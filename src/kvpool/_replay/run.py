@@ -32,13 +32,14 @@ class Replay:
         clock: Clock,
         faults: Faults,
         scheduler: Callable[[Pools, Model, Metrics], Scheduler] = Scheduler,
+        seed: int = 0,
     ) -> None:
         self.trace, self.pools, self.clock, self.faults = trace, pools, clock, faults
         if pools.device == "meta":
-            self.model = Model(faults.find_culprit)
+            self.model = Model(faults.find_culprit, seed)
         else:
             lengths = (each.length for each in trace if pools.can_ever_hold(each.length))
-            self.model = FakeModel(faults.find_culprit, pools, max_len=max(lengths, default=1))
+            self.model = FakeModel(faults.find_culprit, seed, pools, max(lengths, default=1))
         self.metrics = Metrics(pools, clock)
         self.scheduler = scheduler(pools, self.model, self.metrics)
 

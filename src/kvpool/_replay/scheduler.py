@@ -6,22 +6,14 @@ forward pass holds a pin until its result is in. `check` sees every queue once a
 
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
-from kvpool import Backup, KVLease, Pin, PoolExhaustedError, StateLease
-from kvpool._replay.batch import Batch
+from kvpool import Backup, KVLease, PoolExhaustedError, StateLease
+from kvpool._replay.batch import Batch, InFlight
 from kvpool._replay.metrics import Metrics
 from kvpool._replay.model import ForwardError, Model
 from kvpool._replay.pools import Pools
 from kvpool._replay.request import FINISHED, FORWARD_FAILED, REJECTED, Ending, Request, Stage
 from kvpool._replay.traces import Arrival
-
-
-class InFlight(NamedTuple):
-    batch: Batch
-    leases: list[KVLease | StateLease]  # As at launch: a request may have given them up since.
-    pin: Pin
-    wait: Callable[[], None]
 
 
 class Scheduler:
@@ -62,6 +54,8 @@ class Scheduler:
 
     def step(self) -> None:
         """Launches the next forward pass, and only then takes the result of the one before."""
+        if self.pools.sizes.drafts:
+            self._collect(leave=0)  # The next drafts start where the accepted ones end.
         batch = self._grow()
         self._admit(batch)
         if batch.requests:
@@ -90,19 +84,24 @@ class Scheduler:
     def _grow(self) -> Batch:
         """Makes room for the running requests' next tokens, at the cost of the youngest."""
         while True:
-            batch = Batch.of(self.running, self.pools.chunk_size)
+            batch = Batch.of(self.running, self.pools.chunk_size, self.pools.sizes.drafts)
             pools = len(self.pools.kv)
             try:
                 self.ledger.extend(batch.seqs(pools), batch.new * pools)
                 return batch
             except PoolExhaustedError:
-                if self.in_flight:
-                    # A pinned owner cannot be saved, and the result may free enough anyway.
-                    self._collect(leave=0)
-                elif self._residents() > 1:
-                    self._retract(self.running[-1])
-                else:
+                if not self._make_room():
                     raise  # `submit` saw that it fits alone, so something else holds memory.
+
+    def _make_room(self) -> bool:
+        if self.in_flight:
+            # A pinned owner cannot be saved, and the result may free enough anyway.
+            self._collect(leave=0)
+        elif self._residents() > 1:
+            self._retract(self.running[-1])
+        else:
+            return False
+        return True
 
     def _retract(self, request: Request) -> None:
         request.backup = self._save(request)
@@ -119,27 +118,34 @@ class Scheduler:
 
     def _admit(self, batch: Batch) -> None:
         """First come, first served: nothing overtakes a large prompt, so it cannot starve."""
-        while self.waiting and batch.budget and self._may_start(self.waiting[0]):
+        while self.waiting and batch.budget and self._may_start(self.waiting[0], batch):
             request = self.waiting[0]
             try:
                 stage = self._start(request, batch)
             except PoolExhaustedError:
-                return  # All or nothing: KV without a state slot never needs undoing.
+                return  # A backup can be larger than its prompt. It is kept whole.
             self.metrics.admitted(request)
             self._move(request, stage)
 
-    def _may_start(self, request: Request) -> bool:
-        return self.pools.has_room(max(request.prompt, request.launched), self._residents())
+    def _may_start(self, request: Request, batch: Batch) -> bool:
+        prompts = [*batch.owed, max(request.prompt, request.launched)]
+        return self.pools.has_room(prompts, self._residents())
 
     def _start(self, request: Request, batch: Batch) -> Stage:
         """Gets a waiting request its memory, and says where it goes next."""
         if request.backup is not None:
             request.hold(request.backup.restore())  # It joins the next batch.
             self.model.verify(request)
+            self.metrics.restored()
+            return Stage.RUNNING
+        if self.pools.prefixes is None:
+            request.hold(self.ledger.alloc(request.owner, *self.pools.wants(0)))
         else:
-            wants = self.pools.wants(batch.next_chunk(request))
-            request.hold(self.ledger.alloc(request.owner, *wants))
-            batch.add_chunk(request)
+            self.pools.prefixes.match(request)
+            if request.launched:
+                self.model.verify(request)
+        self.ledger.extend(request.seqs, batch.next_chunk(request))  # `_may_start` saw the room.
+        batch.add_chunk(request)
         return Stage.RUNNING
 
     def _launch(self, batch: Batch) -> None:
@@ -160,11 +166,23 @@ class Scheduler:
                     leave = 0  # See the next pass out before its rows are admitted again.
                     continue
                 # Leases given up since the launch are skipped: for them this is a late result.
-                self.ledger.commit(leases, batch.new * (len(leases) // len(batch.new)))
-            for request in batch.requests:
-                all_launched = request.launched == request.length and request.stage is Stage.RUNNING
-                if all_launched and request.committed == request.length:
-                    self._finish(request)
+                self.ledger.commit(leases, batch.accepted() * (len(leases) // len(batch.new)))
+            self._settle(batch)
+
+    def _settle(self, batch: Batch) -> None:
+        """After a commit: drops rejected drafts, caches prompts, and ends what has finished."""
+        if batch.drafts:
+            self.metrics.speculated(batch)
+            for row in batch.rejected:
+                if batch.requests[row].stage is Stage.RUNNING:
+                    batch.requests[row].rollback()
+        for request in batch.prefills:
+            if self.pools.prefixes is not None and request.stage is Stage.RUNNING:
+                self.pools.prefixes.insert(request)
+        for request in batch.requests:
+            all_launched = request.launched == request.length and request.stage is Stage.RUNNING
+            if all_launched and request.committed == request.length:
+                self._finish(request)
 
     def _succeeded(self, batch: Batch, wait: Callable[[], None]) -> bool:
         """Waits for a pass, and ends the request that made it fail, if any."""

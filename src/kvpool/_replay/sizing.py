@@ -1,5 +1,7 @@
 """Splits a memory budget between a model's pools, to suit the traffic."""
 
+import bisect
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -19,6 +21,9 @@ class Sizes:
     host_bytes: int
     page_size: int
     chunk_size: int
+    prefix_cache: bool = True
+    drafts: int = 0
+    max_running: int = MAX_RUNNING
 
 
 def size_pools(
@@ -29,10 +34,13 @@ def size_pools(
     host_memory: int,
     page_size: int,
     chunk_size: int,
+    prefix_cache: bool = True,
+    drafts: int = 0,
+    max_running: int = MAX_RUNNING,
 ) -> Sizes:
     """Gives every pool room for the same number of typical requests, within `memory` bytes.
 
-    A sliding-window pool is sized like a full one: all KV pools get the same number of pages.
+    In a window pool a request takes only its window, and there is room for one prefill on top.
     """
     page_bytes = page_size * sum(spec.bytes_per_token for spec in model.kv)
     slot_bytes = 0 if model.state is None else model.state.bytes_per_slot
@@ -43,26 +51,52 @@ def size_pools(
             f"this model needs at least {least:,} bytes ({format_bytes(least)}) with "
             f"pages of {page_size:,} tokens, got {format_bytes(memory)}: raise --memory"
         )
-    spare = memory - least
-    slots = 1
-    if model.state is not None:
-        possible = [each for each in trace if each.length * page_bytes <= memory * page_size]
-        typical = slot_bytes + page_bytes * (_typical_tokens(possible) / page_size + 1)
-        slots = max(1, min(int(spare / typical), MAX_RUNNING))
-        spare -= (slots - 1) * slot_bytes
-    pages = 1 + spare // max(page_bytes, 1)
-    if model.kv and pages > _MAX_PAGES:
+    token_bytes = sum(spec.bytes_per_token for spec in model.kv if spec.window is None)
+    typical = _typical_tokens([each for each in trace if each.length * token_bytes <= memory])
+    # A cached prefix needs a state and a window too, so sharing has a use for more than can run.
+    shares = prefix_cache and model.kv and any(each.blocks for each in trace)
+    most_requests = _MAX_PAGES if shares else max_running
+
+    def split(full_pages: int) -> tuple[list[int], int]:
+        """Each KV pool's pages, and the slots, that go with a full-attention pool of this size."""
+        requests = min(full_pages / (typical / page_size + 1), most_requests)
+        pages = []
+        for spec in model.kv:
+            each = min(typical, spec.window or typical) / page_size + 2
+            prefill = window_pages(spec, max(chunk_size, 1 + drafts), page_size)
+            pages.append(min(full_pages, int(requests * each) + prefill))
+        return pages, max(1, int(requests))
+
+    def cost(full_pages: int) -> int:
+        pages, slots = split(full_pages)
+        kv = sum((n + 1) * spec.bytes_per_token for n, spec in zip(pages, model.kv, strict=True))
+        return kv * page_size + (slots + 1) * slot_bytes
+
+    pages, slots = split(bisect.bisect_right(range(1, sys.maxsize), memory, key=cost))
+    if max(pages, default=0) > _MAX_PAGES:
         raise ValueError(
-            f"a pool has {_MAX_PAGES:,} pages at most, got {pages:,}: "
+            f"a pool has {_MAX_PAGES:,} pages at most, got {max(pages):,}: "
             "lower --memory or raise --page-size"
         )
     return Sizes(
-        kv=[(name, spec, pages) for name, spec in zip(_names(model.kv), model.kv, strict=True)],
+        kv=list(zip(_names(model.kv), model.kv, pages, strict=True)),
         states=[] if model.state is None else [("state", model.state, slots)],
         host_bytes=host_memory,
         page_size=page_size,
         chunk_size=chunk_size,
+        prefix_cache=prefix_cache,
+        drafts=drafts,
+        max_running=max_running,
     )
+
+
+def window_pages(spec: KVSpec, step: int, page_size: int) -> int:
+    """The most pages that one request needs, however long it is, at `step` tokens a step.
+
+    That is its window, the step that it grows by, and the one before, which a pin may still cover.
+    Neither end need fall on a page's edge.
+    """
+    return sys.maxsize if spec.window is None else (spec.window + 2 * step) // page_size + 2
 
 
 def stage_of(model: ModelSpec, stage: int, stages: int) -> ModelSpec:

@@ -29,6 +29,9 @@ class Summary:
     aborts: dict[str, int]
     input_tokens: int
     output_tokens: int
+    prefix_hit_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
     retractions: int
     recomputes: int
     restores: int
@@ -75,6 +78,9 @@ def summarize(
         aborts=aborts,
         input_tokens=metrics.input_tokens,
         output_tokens=metrics.output_tokens,
+        prefix_hit_tokens=metrics.prefix_hit_tokens,
+        drafted_tokens=metrics.drafted_tokens,
+        accepted_tokens=metrics.accepted_tokens,
         retractions=metrics.retractions,
         recomputes=metrics.recomputes,
         restores=metrics.restores,

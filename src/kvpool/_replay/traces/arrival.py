@@ -2,16 +2,25 @@
 
 from typing import NamedTuple
 
+BLOCK_TOKENS = 512  # Mooncake's.
+
 
 class Arrival(NamedTuple):
     microseconds: int
     input_tokens: int
     output_tokens: int
+    blocks: tuple[int, ...] = ()  # Name the start of the prompt: equal ids, equal tokens.
+    block_tokens: int = BLOCK_TOKENS
 
     @property
     def prompt(self) -> int:
         """Tokens to prefill. An empty prompt still needs its start token."""
         return max(self.input_tokens, 1)
+
+    @property
+    def named(self) -> int:
+        """Prompt tokens that `blocks` cover. No other request has any of the rest."""
+        return min(len(self.blocks) * self.block_tokens, self.input_tokens)
 
     @property
     def length(self) -> int:

@@ -4,9 +4,16 @@ import argparse
 import dataclasses
 import json
 import sys
+from functools import partial
+from typing import TYPE_CHECKING
 
 from kvpool._cli.errors import UsageError, blaming_input
 from kvpool._cli.replay_options import add_parser, check_modes, fill_defaults
+from kvpool._cli.report import check_page_path
+
+if TYPE_CHECKING:
+    from kvpool._replay.job import Job
+    from kvpool._replay.moment import Moment
 
 __all__ = ["add_parser", "run"]
 
@@ -20,13 +27,20 @@ def run(args: argparse.Namespace) -> int:
 
     fill_defaults(args)
     check_modes(args)
+    if args.report is not None:
+        check_page_path(args.report, args.trace, args.model)
+    moments: dict[int, Moment] = {}
+    record = moments.__setitem__ if args.report else None
     # torch reports a missing GPU or a failed allocation as a RuntimeError.
     with blaming_input(ValueError, RuntimeError, MemoryError):
         job = prepare(args)
         replay = job.replay(0) if job.processes == 1 else None
     with tqdm(total=len(job.trace), unit=" requests", leave=False, disable=None) as bar:
         try:
-            summary = replay.run(bar.update) if replay else run_processes(job, bar.update)
+            if replay:
+                summary = replay.run(bar.update, partial(record, 0) if record else None)
+            else:
+                summary = run_processes(job, bar.update, record)
         except SetupError as refusal:
             raise UsageError(str(refusal)) from None
     if args.bug and summary.ok:
@@ -37,4 +51,19 @@ def run(args: argparse.Namespace) -> int:
     print(json.dumps(dataclasses.asdict(summary), indent=2) if args.json else render(summary))
     for error in summary.errors:
         print(error, file=sys.stderr)
+    if args.report:
+        _write_report(args.report, job, moments)
     return 0 if summary.ok else 1
+
+
+def _write_report(path: str, job: "Job", moments: "dict[int, Moment]") -> None:
+    from kvpool.memcheck import _page
+    from kvpool.memcheck._writing import write_whole
+
+    parts = {}
+    for rank in sorted(moments, key=lambda rank: (not moments[rank].snapshot["violations"], rank)):
+        who = job.name(rank).capitalize() if job.processes > 1 else "The replay"
+        parts[f"{who} {moments[rank].caption}"] = moments[rank].snapshot
+    with blaming_input():
+        write_whole(path, _page.render(parts))
+    print(f"Wrote {path}", file=sys.stderr)

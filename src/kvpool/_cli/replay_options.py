@@ -111,6 +111,11 @@ def add_parser(commands: Commands) -> argparse.ArgumentParser:
         metavar="NAME",
         help=f"put a known bug into the scheduler, to see its error: {', '.join(_BUGS)}",
     )
+    add(
+        "--report",
+        metavar="FILE",
+        help="write an HTML page of each process where it failed, or else at its fullest",
+    )
     add("--json", action="store_true", help="print the summary as JSON")
     return parser
 

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from kvpool._replay.job import Job
 from kvpool._replay.merging import merge
+from kvpool._replay.moment import Moment
 from kvpool._replay.summary import Summary
 
 # Once one process has failed, how long the others may go without ending a request.
@@ -28,7 +29,11 @@ class SetupError(Exception):
     """The processes could not start, or none of them lived to report."""
 
 
-def run_processes(job: Job, progress: Callable[[int], object] = lambda ended: None) -> Summary:
+def run_processes(
+    job: Job,
+    progress: Callable[[int], object] = lambda ended: None,
+    record: Callable[[int, Moment], object] | None = None,
+) -> Summary:
     # A plain fork would copy the caller's threads' locks. A fork server imports torch only once.
     forks = multiprocessing.get_context("forkserver")
     forks.set_forkserver_preload([__name__])
@@ -38,12 +43,12 @@ def run_processes(job: Job, progress: Callable[[int], object] = lambda ended: No
         try:
             for rank in range(job.processes):
                 ours, theirs = context.Pipe(duplex=False)
-                args = job, rank, Path(folder, "rendezvous"), theirs
+                args = job, rank, Path(folder, "rendezvous"), theirs, record is not None
                 child = context.Process(target=_child, args=args, name=job.name(rank), daemon=True)
                 child.start()
                 children[ours] = child
                 theirs.close()
-            return _supervise(job, children, progress)
+            return _supervise(job, children, progress, record)
         finally:
             for process in children.values():
                 process.kill()
@@ -53,7 +58,10 @@ def run_processes(job: Job, progress: Callable[[int], object] = lambda ended: No
 
 
 def _supervise(
-    job: Job, children: dict[Connection, BaseProcess], progress: Callable[[int], object]
+    job: Job,
+    children: dict[Connection, BaseProcess],
+    progress: Callable[[int], object],
+    record: Callable[[int, Moment], object] | None,
 ) -> Summary:
     pending = {pipe: rank for rank, pipe in enumerate(children)}
     ended: dict[int, int] = {}  # Requests, for each rank that has started.
@@ -78,6 +86,9 @@ def _supervise(
                 raise message
             if isinstance(message, Summary):
                 parts[pending.pop(pipe)] = message
+            elif isinstance(message, Moment):
+                assert record is not None
+                record(rank, message)
             else:
                 ended[rank] = ended.get(rank, 0) + message
                 if rank == job.processes - 1:
@@ -94,8 +105,8 @@ def _obituary(process: BaseProcess) -> str:
     return f"{process.name} {how}"
 
 
-def _child(job: Job, rank: int, rendezvous: Path, parent: Connection) -> None:
-    """Sends a count whenever requests end, starting with 0, and then its summary."""
+def _child(job: Job, rank: int, rendezvous: Path, parent: Connection, report: bool) -> None:
+    """Sends a count whenever requests end, starting with 0, then its moment and its summary."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and ends us.
     watcher = threading.Thread(target=_exit_with_parent, daemon=True)
     watcher.start()
@@ -114,7 +125,7 @@ def _child(job: Job, rank: int, rendezvous: Path, parent: Connection) -> None:
         parent.send(SetupError(str(error) or type(error).__name__))
     else:
         parent.send(0)
-        summary = replay.run(parent.send)
+        summary = replay.run(parent.send, parent.send if report else None)
         parent.send(summary)
         if summary.ok:
             watcher.join()  # Closing our sockets now could cut off our last words to a peer.

@@ -10,6 +10,7 @@ from kvpool._replay.fake_model import FakeModel
 from kvpool._replay.faults import Faults
 from kvpool._replay.metrics import Metrics
 from kvpool._replay.model import Model
+from kvpool._replay.moment import Moment, Recorder
 from kvpool._replay.pools import Pools
 from kvpool._replay.request import Ending
 from kvpool._replay.scheduler import Scheduler
@@ -43,11 +44,16 @@ class Replay:
         self.metrics = Metrics(pools, clock)
         self.scheduler = scheduler(pools, self.model, self.metrics)
 
-    def run(self, progress: Callable[[int], object] = lambda ended: None) -> Summary:
-        """Runs to the end or to the first violation. `progress` hears of requests as they end."""
-        orphans = None
+    def run(
+        self,
+        progress: Callable[[int], object] = lambda ended: None,
+        record: Callable[[Moment], object] | None = None,
+    ) -> Summary:
+        """Runs to the end or to the first violation. `progress` hears of requests as they end,
+        and `record` gets the moment for a report."""
+        orphans, recorder = None, Recorder(self.pools.ledger) if record else None
         try:
-            errors = self._loop(progress)
+            errors = self._loop(progress, recorder)
             self.pools.ledger.check(live=[])
             self.pools.ledger.audit()
         except KVPoolError as error:
@@ -56,6 +62,8 @@ class Replay:
         summary = summarize(
             len(self.trace), self.pools, self.model, self.metrics, self.faults.causes, errors
         )
+        if record and recorder:
+            record(recorder.finish(summary))
         # All that a stopped run still holds would be logged as orphans, burying the first error.
         if orphans is not None:
             orphans.reclaim()
@@ -65,7 +73,7 @@ class Replay:
             forward.pin.release()
         return summary
 
-    def _loop(self, progress: Callable[[int], object]) -> list[str]:
+    def _loop(self, progress: Callable[[int], object], recorder: Recorder | None) -> list[str]:
         scheduler, metrics, clock = self.scheduler, self.metrics, self.clock
         future = deque(enumerate(self.trace))
         reported = empty_steps = 0
@@ -80,6 +88,8 @@ class Replay:
                 self.faults.plan(scheduler.submit(*future.popleft()))
             self.faults.strike(scheduler.waiting, scheduler.abort)
             scheduler.step()
+            if recorder:
+                recorder.step()
 
             if metrics.requests_ended > reported:
                 progress(metrics.requests_ended - reported)

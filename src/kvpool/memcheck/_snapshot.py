@@ -31,11 +31,8 @@ class _Sites:
 
 
 def take(ledger: Ledger) -> dict[str, Any]:
-    return describe(ledger, ledger._state(True))
-
-
-def describe(ledger: Ledger, state: dict[str, Any]) -> dict[str, Any]:
     """Only lists, never tuples, so that the result equals what is read back from its JSON."""
+    state = ledger._state(True)
     sites, now, journal = _Sites(), time.time(), ledger._journal
     timeline = state["timeline"]
     return {

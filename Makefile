@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find csrc bench/native -type f)
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cpp' '*.cu')
 
-.PHONY: setup demo test test-cpp lint format bench gpu-check clean
+.PHONY: setup demo test test-cpp lint format bench bench-kernels engines gpu-check clean
 
 setup: $(VENV)/.built
 
@@ -42,8 +42,16 @@ format: setup
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
+# Beside vLLM and SGLang, if `make engines` has installed them. Options: make bench ARGS=--help
 bench: setup
-	$(BIN)/python -m pytest bench
+	$(BIN)/python -m bench.compare $(ARGS)
+
+bench-kernels: setup
+	$(BIN)/python -m pytest bench --benchmark-quiet
+
+engines:
+	PYTHON=$(PYTHON) tools/engines/install vllm
+	PYTHON=$(PYTHON) tools/engines/install sglang
 
 # Offline, with the packages of $(PYTHON) itself.
 gpu-check:

@@ -51,8 +51,15 @@ void release(Pages& taken) {
 
 }  // namespace
 
+void bind_core(nb::module_& module);
+void bind_machine(nb::module_& module);
+
 NB_MODULE(kvpool_floor, module) {
+  bind_core(module);
+  bind_machine(module);
   nb::set_leak_warnings(false);
   pages_type = nb::class_<Pages>(module, "Pages", nb::pooled()).def("release", release);
-  nb::class_<FreeList>(module, "FreeList").def(nb::init<int64_t, int64_t>()).def("alloc", alloc, nb::arg("tokens"));
+  nb::class_<FreeList>(module, "FreeList")
+      .def(nb::init<int64_t, int64_t>())
+      .def("alloc", alloc, nb::arg("tokens"));
 }

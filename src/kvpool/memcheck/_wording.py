@@ -64,7 +64,8 @@ def heading(snapshot: Snapshot) -> str:
 
 
 def tally(snapshot: Snapshot) -> str:
-    return ", ".join(f"{count:,} {kind}" for kind, count in snapshot["violation_counts"].items())
+    counts = sorted(snapshot["violation_counts"].items())
+    return ", ".join(f"{count:,} {kind}" for kind, count in counts)
 
 
 def place(snapshot: Snapshot, site: Site) -> str:

@@ -94,6 +94,45 @@ def _backup(ledger: kvpool.Ledger, owner: kvpool.Owner, device: str) -> bool:
     )
 
 
+def _fork(ledger: kvpool.Ledger, owner: kvpool.Owner, device: str) -> bool:
+    kv = kvpool.KVPool(ledger, _SPEC, pages=32, page_size=_PAGE, device=device)
+    seq, _ = _scattered(kv, owner, 38, 20)
+    rows = _written(kv, seq, 2)
+    seq.commit()
+    child = seq.fork(owner)
+    return child.pages[-1] != seq.pages[-1] and all(map(_same, kv.read(2, child), rows))
+
+
+def _strict(_ledger: kvpool.Ledger, _owner: kvpool.Owner, device: str) -> bool:
+    ledger = kvpool.Ledger(strict=True)
+    kv = kvpool.KVPool(ledger, _SPEC, pages=8, page_size=_PAGE, device=device)
+    host = kvpool.BackupStore(ledger, capacity_bytes=1 << 16)
+
+    def damage() -> str:
+        try:
+            ledger.audit()
+        except kvpool.CorruptionError as error:
+            return str(error)
+        return ""
+
+    with ledger.owner("doctor") as owner:
+        seq = kv.alloc(owner, 6)
+        _written(kv, seq, 1)
+        seq.commit(3)
+        seq.commit()
+        freed = seq.pages[0]
+        (seq,) = host.save(owner).restore()
+        if damage() or not kv.keys(0)[freed].isnan().all():
+            return False
+        last = seq.pages[-1]
+        bugs = {"after release": (freed, 0), "committed": (last, 1), "past the end": (last, 2)}
+        for name, place in bugs.items():
+            kv.values(2)[place][-1, -1] = 1
+            if name not in damage():
+                return False
+        return not damage()
+
+
 CHECKS: dict[str, Callable[[kvpool.Ledger, kvpool.Owner, str], bool]] = {
     "scatter and gather, NHD": partial(_scatter_and_gather, layout="NHD"),
     "scatter and gather, HND": partial(_scatter_and_gather, layout="HND"),
@@ -101,6 +140,8 @@ CHECKS: dict[str, Callable[[kvpool.Ledger, kvpool.Owner, str], bool]] = {
     "CSR table": partial(_tables, format="csr"),
     "state zeroing": _zero,
     "backup and restore": _backup,
+    "fork": _fork,
+    "poison and checksums": _strict,
 }
 
 

@@ -74,11 +74,13 @@ Class uncopied(Class cls) {
   return exported(cls);
 }
 
-// A new object around `T(arguments...)`, where `arguments` may depend on the object.
+// A new object of `type`, whose T is built in place by `construct(where, object)`.
 template <class T, class Construct>
 nb::object make(nb::handle type, Construct construct) {
   nb::object self = nb::inst_alloc(type);
-  construct(nb::inst_ptr<T>(self), self);
+  T* at = nb::inst_ptr<T>(self);
+  payload_offset<T> = reinterpret_cast<char*>(at) - reinterpret_cast<char*>(self.ptr());
+  construct(at, self);
   nb::inst_mark_ready(self);
   return self;
 }

@@ -61,13 +61,13 @@ inline bool is_lease(nb::handle value, core::Kind kind) {
 inline bool is_lease(nb::handle value) {
   return std::ranges::find(token_types.lease, Py_TYPE(value.ptr())) != std::end(token_types.lease);
 }
-inline core::Lease& lease_in(nb::handle value) { return *nb::inst_ptr<LeaseHandle>(value)->record; }
+inline core::Lease& lease_in(nb::handle value) { return *payload<LeaseHandle>(value).record; }
 
 inline OwnerHandle& to_owner(nb::handle value, const char* name = "owner") {
   if (!is_owner(value)) [[unlikely]] {
     wrong_type(name, "an Owner, from ledger.owner(id)", value);
   }
-  return *nb::inst_ptr<OwnerHandle>(value);
+  return payload<OwnerHandle>(value);
 }
 
 LedgerHandle& to_ledger(nb::handle value);

@@ -56,7 +56,7 @@ nb::object record(const core::Violation& violation) {
     history.erase(history.begin(), history.end() - kLongestHistory);
   nb::object error = to_error(violation);
   ++ledger.violations;
-  journal_of(ledger).attr("add")(ledger.self, error, to_python(history));
+  journal_of(ledger).attr("add")(ledger.self, error, to_python(history, core::now()));
   return error;
 }
 

@@ -190,6 +190,16 @@ struct TokenTypes {
 };
 inline TokenTypes token_types;
 
+// nb::inst_ptr is a call, and a decode step unwraps over a thousand tokens. Only `make` creates
+// them, so each type's C++ half lies at one offset, which it notes here.
+template <class T>
+inline ptrdiff_t payload_offset = 0;
+
+template <class T>
+T& payload(nb::handle token) {
+  return *reinterpret_cast<T*>(reinterpret_cast<char*>(token.ptr()) + payload_offset<T>);
+}
+
 // A lease's object: the one that it has, or else a new one.
 nb::object wrap(Ref<core::Lease> lease);
 nb::object wrap(std::span<const Ref<core::Lease>> leases);

@@ -110,13 +110,6 @@ nb::object fork(LeaseHandle& self, nb::handle owner_object, nb::handle tokens_ob
   return child ? wrap(child) : exhausted(ledger);
 }
 
-nb::object skip_to_window(KVLease& self, int64_t tokens) {
-  LedgerHandle& ledger = self.ledger();
-  core::Site site = caller(ledger);
-  begin_acquiring(ledger, self.record->pool);
-  return ledger.books.skip_to_window(*self.record, tokens, site) ? nb::none() : exhausted(ledger);
-}
-
 std::pair<int64_t, std::optional<int64_t>> to_range(nb::handle start, nb::handle stop) {
   return {to_int(start, "start"), stop.is_none() ? std::optional<int64_t>() : to_int(stop, "stop")};
 }
@@ -192,7 +185,6 @@ void bind_leases(nb::module_& module) {
       .def("rollback", rollback, "Cuts it to `committed`.")
       .def("fork", fork, "owner"_any, "tokens"_a = nb::none(),
            "A sequence of that many committed tokens, or all. Whole pages are shared.")
-      .def("_skip_to_window", skip_to_window)
       .def("committed_pages", committed_pages, "start"_any = 0, "stop"_a = nb::none(),
            "The pages of a range of committed tokens, for a transfer.")
       .def("locations", locations, "start"_any = 0, "stop"_a = nb::none(),

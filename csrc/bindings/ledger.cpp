@@ -102,14 +102,25 @@ nb::object alloc(LedgerHandle& self, nb::handle owner_object, nb::args arguments
   return self.books.alloc(*owner.record, wants, leases, site) ? wrap(leases) : exhausted(self);
 }
 
+std::span<core::Lease* const> to_grow(LedgerHandle& self, const Items& seqs) {
+  bool has_first = !(*seqs).empty() && is_lease((*seqs)[0]);
+  begin_acquiring(self, has_first ? lease_in((*seqs)[0]).pool : nullptr);
+  return to_sequences(self, seqs);
+}
+
 nb::object extend(LedgerHandle& self, nb::handle seqs, nb::handle n) {
   core::Site site = caller(self);
   CountsArgument counts(n, "n");
   Items items(seqs, "seqs", "a list of KVLeases");
-  bool has_first = !(*items).empty() && is_lease((*items)[0]);
-  begin_acquiring(self, has_first ? lease_in((*items)[0]).pool : nullptr);
-  auto leases = to_sequences(self, items);
+  auto leases = to_grow(self, items);
   return self.books.extend(leases, counts.of(leases.size()), site) ? nb::none() : exhausted(self);
+}
+
+nb::object skip_to_window(LedgerHandle& self, nb::handle seqs, int64_t tokens) {
+  core::Site site = caller(self);
+  Items items(seqs, "seqs", "a list of KVLeases");
+  return self.books.skip_to_window(to_grow(self, items), tokens, site) ? nb::none()
+                                                                       : exhausted(self);
 }
 
 void commit(LedgerHandle& self, nb::handle leases, nb::handle n) {
@@ -176,7 +187,8 @@ void check(LedgerHandle& self, nb::handle live, nb::handle grace_object) {
     findings = self.books.check(self.owners, grace, site);
   }
   for (const Ref<core::Pin>& pin : findings.stalled) {
-    python("kvpool._errors", "warn_stalled")(to_python(core::holder(*pin)), pin->timeout);
+    python("kvpool._errors", "warn_stalled")(to_python(core::holder(*pin), core::now()),
+                                             pin->timeout);
   }
   for (const core::Violation& violation : findings.violations) deliver(violation);
   report_dropped_writes(self);
@@ -251,6 +263,7 @@ void bind_ledger(nb::module_& module) {
           .def(
               "digest", [](LedgerHandle& self) { return self.books.digest() >> 1; },
               "A 63-bit hash that is equal on ranks that made the same calls.")
+          .def("_skip_to_window", skip_to_window)
           .def("_site", [](LedgerHandle& self) { return uint64_t(caller(self)); })
           .def("_violate", violate, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
           .def("fence", fence, "A Fence behind kvpool's device work so far.");

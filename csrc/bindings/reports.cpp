@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kMostCells = 4096;
 constexpr const char* kKindNames[] = {"kv", "state", "slot", "backup", "shadow"};
 
-double age(int64_t since) { return double(core::now() - since) / 1e9; }
+double age(int64_t since, int64_t now) { return double(now - since) / 1e9; }
 
 nb::list to_python(const std::vector<core::Usage>& usages) {
   nb::object usage = python("kvpool._records", "Usage");
@@ -59,9 +59,9 @@ nb::dict to_python(const PoolState& state) {
   return out;
 }
 
-nb::list to_python(const std::vector<core::Holder>& holders) {
+nb::list to_python(const std::vector<core::Holder>& holders, int64_t now) {
   nb::list out;
-  for (const core::Holder& holder : holders) out.append(bindings::to_python(holder));
+  for (const core::Holder& holder : holders) out.append(bindings::to_python(holder, now));
   return out;
 }
 
@@ -74,19 +74,20 @@ nb::dict state(LedgerHandle& self, bool whole) {
   auto samples = whole ? books.timeline.samples() : std::vector<core::Timeline::Sample>();
   auto events =
       whole && self.watcher ? self.watcher->ring.events() : std::vector<memcheck::Event>();
-  double oldest_pin = books.pins().empty() ? 0 : books.pins().front()->age();
+  int64_t now = core::now();
+  double oldest_pin = books.pins().empty() ? 0 : age(books.pins().front()->since, now);
   int64_t steps = books.timeline.steps(), asked = books.prefix_tokens,
           hit = books.prefix_hit_tokens;
 
   nb::list pool_list, timeline;
   for (const PoolState& pool : pools) pool_list.append(to_python(pool));
   for (auto& sample : samples)
-    timeline.append(nb::make_tuple(sample.step, age(sample.time), to_python(sample.pools)));
+    timeline.append(nb::make_tuple(sample.step, age(sample.time, now), to_python(sample.pools)));
   nb::dict out;
   out["pools"] = pool_list;
-  out["holders"] = to_python(holders);
+  out["holders"] = to_python(holders, now);
   out["timeline"] = timeline;
-  out["events"] = bindings::to_python(events);
+  out["events"] = bindings::to_python(events, now);
   out["oldest_pin"] = oldest_pin;
   out["steps"] = steps;
   out["prefix_tokens"] = asked;
@@ -107,7 +108,7 @@ nb::list keepers(nb::handle, UnitPoolHandle& pool, core::Unit unit) {
 
 }  // namespace
 
-nb::object to_python(const core::Holder& holder) {
+nb::object to_python(const core::Holder& holder, int64_t now) {
   nb::list owners, holdings;
   for (const core::Name& name : holder.owners) owners.append(from_name(name));
   for (auto [pool, amount, site] : holder.holdings) {
@@ -115,17 +116,17 @@ nb::object to_python(const core::Holder& holder) {
                                                          from_text(pool->noun), resolve(site)));
   }
   return python("kvpool._records", "Holder")(
-      holder.is_pin ? "pin" : "owner", from_name(holder.name), nb::tuple(owners), age(holder.since),
-      resolve(holder.site), holder.orphaned, nb::tuple(holdings));
+      holder.is_pin ? "pin" : "owner", from_name(holder.name), nb::tuple(owners),
+      age(holder.since, now), resolve(holder.site), holder.orphaned, nb::tuple(holdings));
 }
 
-nb::list to_python(const std::vector<memcheck::Event>& events) {
+nb::list to_python(const std::vector<memcheck::Event>& events, int64_t now) {
   nb::object make = python("kvpool._records", "Event");
   nb::list out;
   for (const memcheck::Event& event : events) {
     out.append(make(event.what, event.owner ? from_name(event.owner->name) : nb::none(),
                     event.pool ? nb::object(from_text(event.pool->name)) : nb::none(), event.amount,
-                    from_text(event.label), age(event.time), resolve(event.site)));
+                    from_text(event.label), age(event.time, now), resolve(event.site)));
   }
   return out;
 }
@@ -133,7 +134,8 @@ nb::list to_python(const std::vector<memcheck::Event>& events) {
 void bind_reports(nb::class_<LedgerHandle> ledger) {
   ledger
       .def(
-          "holders", [](LedgerHandle& self) { return to_python(core::holders(self.books)); },
+          "holders",
+          [](LedgerHandle& self) { return to_python(core::holders(self.books), core::now()); },
           "Every owner that holds something and every pin, oldest first.")
       .def(
           "snapshot",

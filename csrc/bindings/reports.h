@@ -6,7 +6,8 @@
 
 namespace kvpool::bindings {
 
-nb::object to_python(const core::Holder& holder);
-nb::list to_python(const std::vector<memcheck::Event>& events);
+// Ages are as of `now`.
+nb::object to_python(const core::Holder& holder, int64_t now);
+nb::list to_python(const std::vector<memcheck::Event>& events, int64_t now);
 
 }  // namespace kvpool::bindings

@@ -141,7 +141,7 @@ Lease& Ledger::issue(Owner& owner, Pool& pool, int64_t room, Site site) {
   lease.serial = ++serial_;
   lease.epoch = pool.epoch;
   lease.acquired = site;
-  lease.since = now(CLOCK_MONOTONIC_COARSE);
+  lease.since = now(watcher ? CLOCK_MONOTONIC : CLOCK_MONOTONIC_COARSE);  // the ring's is exact
   owner.leases.push_back(lease);
   holding_ += owner.lease_count++ == 0;
   digest_.mix(owner.name_hash + pool.index);

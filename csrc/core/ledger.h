@@ -54,9 +54,9 @@ class Ledger {
   void commit(std::span<Lease* const> leases, Counts tokens, Site site);
   void truncate(Lease& seq, int64_t tokens, Site site);
 
-  // window.cpp: gives a sequence room for the last window of `tokens` alone, to receive it into.
+  // window.cpp: gives sequences room for the last window of `tokens` alone, to receive it into.
   // The tokens before that count as committed and given up.
-  bool skip_to_window(Lease& seq, int64_t tokens, Site site);
+  bool skip_to_window(std::span<Lease* const> seqs, int64_t tokens, Site site);
 
   // fork.cpp: a sequence's committed tokens (by default all), or a copy of a state
   Lease* fork(Lease& parent, Owner& owner, std::optional<int64_t> tokens, Site site);

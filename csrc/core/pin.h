@@ -37,8 +37,6 @@ struct Pin {
   uint64_t after_serial = 0;  // the newest lease when it was made
   int64_t since = 0;
   Site pinned{}, ended_at{};
-
-  double age() const { return double(now() - since) / 1e9; }
 };
 
 inline void dispose(Pin* pin) { delete pin; }

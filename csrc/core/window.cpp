@@ -24,20 +24,32 @@ int64_t first_after(const Lease& seq, int64_t growth) {
   digest_.mix(seq.serial << 32 ^ first);
 }
 
-bool Ledger::skip_to_window(Lease& seq, int64_t tokens, Site site) {
-  require_live(seq, "extended", site);
+bool Ledger::skip_to_window(std::span<Lease* const> seqs, int64_t tokens, Site site) {
   require_count("tokens", tokens);
-  UnitPool& pool = units_of(seq);
-  int64_t first = std::max(seq.first, pool.window_start(tokens));
-  int64_t pages = pool.pages_for(std::max(tokens, seq.tokens)), had = std::max(first, seq.size());
-  if (pages - had > pool.available()) return refuse(pool, pages - had, had - first);
-  seq.units.reserve(pages);
-  slide(seq, first, site);
-  seq.units.resize(had);
-  seq.tokens = std::max(tokens, seq.tokens);
-  seq.committed = std::max(seq.committed, first * pool.page_size);
-  take(seq, pages - had, site);
-  if (watcher) watcher->grown(seq);
+  auto first_of = [&](Lease& seq) {
+    return std::max(seq.first, units_of(seq).window_start(tokens));
+  };
+  auto pages_of = [&](Lease& seq) { return units_of(seq).pages_for(std::max(tokens, seq.tokens)); };
+  uint64_t batch = begin_batch();
+  demands_.clear();
+  for (Lease* seq : seqs) {
+    require_once(*seq, batch);
+    require_live(*seq, "extended", site);
+    int64_t had = std::max(first_of(*seq), seq->size());
+    demands_.add(units_of(*seq), pages_of(*seq) - had);
+    demands_.of(units_of(*seq)).kept += had - first_of(*seq);
+  }
+  if (!demands_.met()) return refuse();
+  for (Lease* seq : seqs) seq->units.reserve(pages_of(*seq));
+
+  for (Lease* seq : seqs) {
+    slide(*seq, first_of(*seq), site);
+    seq->units.resize(std::max(seq->first, seq->size()));
+    seq->tokens = std::max(tokens, seq->tokens);
+    seq->committed = std::max(seq->committed, seq->first * units_of(*seq).page_size);
+    take(*seq, pages_of(*seq) - seq->size(), site);
+    if (watcher) watcher->grown(*seq);
+  }
   return true;
 }
 

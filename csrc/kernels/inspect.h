@@ -79,7 +79,8 @@ struct Inspect {
       for (int64_t i = from; i < to; i += team.size) {
         uint64_t key = uint64_t(place + i * int64_t(sizeof(Word)) + 1) * 0x9E3779B97F4A7C15;
         uint64_t mixed = (words[i] ^ key) * 0xD6E8FEB86659FD93;
-        result += mixed ^ mixed >> 32;
+        // Without the second factor, flipped sign bits in two words would cancel half the time.
+        result += (mixed ^ mixed >> 32) * (key | 1);
       }
     } else if (probe.read == Probe::Read::differences) {
       for (int64_t i = from; i < to; i += team.size) seen |= words[i] ^ expected;

@@ -26,7 +26,11 @@ void Strict::watch(core::UnitPool& pool, const backends::PoolMemory& memory) {
 }
 
 void Strict::forget(const core::UnitPool& pool) noexcept {
-  on_pool(pool, [](PoolWatch& watch) { watch.prober.collect(/*wait=*/true); });
+  on_pool(pool, [](PoolWatch& watch) {
+    for (core::Unit unit = 1; unit <= watch.pool.capacity; ++unit) watch.verify(unit);
+    watch.flush();
+    watch.prober.collect(/*wait=*/true);
+  });
   pools_.erase(pool.index);
 }
 

@@ -15,7 +15,7 @@ class Strict final : public core::Watcher {
   explicit Strict(int64_t budget) : budget_(budget) {}
 
   void watch(core::UnitPool& pool, const backends::PoolMemory& memory);
-  // Before the pool's memory goes.
+  // Takes a last look, before the pool's memory goes.
   void forget(const core::UnitPool& pool) noexcept;
 
   // Verifies the next share of the memory, and returns the damage known so far. Never waits.

@@ -36,7 +36,7 @@ from kvpool._native import (
 from kvpool._records import Buffer, CallSite, Holder, Holding, Usage
 
 if TYPE_CHECKING:
-    from kvpool import distributed, models
+    from kvpool import distributed, memcheck, models, shadow, testing
     from kvpool._kv_pool import KVPool
     from kvpool._specs import KVSpec, StateSpec
     from kvpool._state_pool import StatePool
@@ -81,7 +81,10 @@ __all__ = [
     "UseAfterReleaseError",
     "ZombieError",
     "distributed",
+    "memcheck",
     "models",
+    "shadow",
+    "testing",
 ]
 
 # Importing torch takes seconds, and the books do not need it, so these load on first use.
@@ -93,7 +96,7 @@ _CLASSES = {
     "StateSpec": "_specs",
     "Step": "_tables",
 }
-_MODULES = {"distributed", "models"}
+_MODULES = {"distributed", "memcheck", "models", "shadow", "testing"}
 
 if not TYPE_CHECKING:
 

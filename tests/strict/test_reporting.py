@@ -72,7 +72,6 @@ def test_sites_are_whole_stacks(rig):
     assert f"called from {acquired.callers[0]}" in str(error)
 
 
-@pytest.mark.xfail(strict=True, reason="a pool gets no last look as it goes")
 def test_damage_in_a_pool_that_is_gone_is_still_reported(device):
     ledger = kvpool.Ledger(strict=True)
     kv = kvpool.KVPool(ledger, kvpool.KVSpec(1, 1, 4), pages=1, page_size=1, device=device)

@@ -49,7 +49,6 @@ def test_two_committed_tokens_that_change_places_are_found(rig):
     assert damage(rig.ledger.audit).owner == "a"
 
 
-@pytest.mark.xfail(strict=True, reason="the top bits of two words can cancel in the checksum")
 def test_two_flipped_signs_do_not_cancel(rig):
     words = rig.kv.keys(0)[rig.prefill(rig.a, 4).pages[0]].view(torch.int16).view(-1, 4)
     for other in range(1, len(words)):

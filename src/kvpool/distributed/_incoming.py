@@ -18,9 +18,8 @@ class Incoming(Transfer):
                     f"each lease must have room for the {self._tokens} tokens and no more of them "
                     f"committed, got {c.lease!r}, with {room} and {c.lease.committed}"
                 )
-        for c in cargo:
-            if isinstance(c, KVCargo) and c.windowed:
-                c.lease._skip_to_window(self._tokens)  # only the last window will come
+        if windowed := [c.lease for c in cargo if isinstance(c, KVCargo) and c.windowed]:
+            self._ledger._skip_to_window(windowed, self._tokens)  # only the last window will come
         self._cover(cargo)
         for c in cargo:
             c.seal(self._tokens)

@@ -54,9 +54,9 @@ class _Run(Trial):
         self._failing, self._calls = failing, 0
         self._site: CallSite | None = None
         self._when = "with no call failing"
+        self.ledger._on_acquire(self._acquiring)
 
     def _acquiring(self, pool: Pool) -> None:
-        super()._acquiring(pool)
         self._calls += 1
         if self._calls == self._failing:
             self._site = _caller()

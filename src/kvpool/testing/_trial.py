@@ -2,7 +2,7 @@
 
 from kvpool import _journal
 from kvpool._errors import CorruptionError, OrphanError
-from kvpool._native import Ledger, Pool
+from kvpool._native import Ledger
 from kvpool._records import Holder, plural
 
 _MOST_LISTED = 5
@@ -11,12 +11,6 @@ _MOST_LISTED = 5
 class Trial:
     def __init__(self) -> None:
         self.ledger = Ledger(strict=True)
-        # A pool is watched only while it exists, and a test's own are gone before the verdict.
-        self._pools: set[Pool] = set()
-        self.ledger._on_acquire(self._acquiring)
-
-    def _acquiring(self, pool: Pool) -> None:
-        self._pools.add(pool)
 
     def finish(self) -> list[str]:
         """What is damaged or still held, a paragraph each."""
@@ -27,7 +21,6 @@ class Trial:
             problems.append(f"CorruptionError: {error}")
         finally:
             self.ledger._on_acquire(None)
-            self._pools.clear()
             _journal._strict_ledgers.discard(self.ledger)  # or it would be listed again at exit
         holders = [holder for holder in self.ledger.holders() if holder.holdings]
         problems += map(_leak, holders[:_MOST_LISTED])

@@ -29,6 +29,10 @@ def duration(nanoseconds: float) -> str:
     return f"{nanoseconds:.0f} ns"
 
 
+def ratio_text(ratio: float) -> str:
+    return f"{ratio:.{0 if ratio >= 20 else 1 if ratio >= 3 else 2}f}"
+
+
 def case_table(case: Case, results: dict[str, Result]) -> str:
     lines = [", ".join([TITLES[case.work], *describe(case)])]
     for name, result in results.items():
@@ -38,7 +42,7 @@ def case_table(case: Case, results: dict[str, Result]) -> str:
         tail = f"p99.9 {duration(result.p999)}" if result.p999 else ""
         lines.append(
             f"  {NAMES.get(name, name):20}{figure:>10} ±{result.spread / 2:<5.0%}{tail:16}"
-            f"{result.median / results['kvpool'].median:9.2f}x  {result.note}".rstrip()
+            f"{result.ratio:9.2f}x  {result.note}".rstrip()
         )
     return "\n".join(lines)
 
@@ -47,10 +51,9 @@ def verdict_table(verdicts: list[Verdict]) -> str:
     lines = ["| Work | kvpool | Against | Its time | Ratio | Target |", "|---|--:|---|--:|--:|---|"]
     for v in verdicts:
         target = "" if v.target is None else f"at {'most' if v.at_most else 'least'} {v.target:g}x"
-        ratio = f"{v.ratio:.0f}" if v.ratio >= 20 else f"{v.ratio:.2f}"
         lines.append(
             f"| {v.work} | {duration(v.ours)} | {v.against} | {duration(v.theirs)} | "
-            f"{ratio}x {'the time' if v.at_most else 'as fast'} | "
+            f"{ratio_text(v.ratio)}x {'the time' if v.at_most else 'as fast'} | "
             f"{target}{'' if v.met else ': **missed**'} |"
         )
     return "\n".join(lines)
@@ -58,37 +61,22 @@ def verdict_table(verdicts: list[Verdict]) -> str:
 
 def draw(verdicts: list[Verdict], path: Path) -> None:
     from matplotlib.figure import Figure
-    from matplotlib.ticker import FuncFormatter
 
-    colours = {"kvpool": "#1b7f5c", "vLLM": "#d98e1e", "SGLang": "#5b6fc4"}
-    groups: dict[str, dict[str, float]] = {}
-    for v in verdicts:
-        if v.against in colours or v.against == "a bare free list":
-            groups.setdefault(v.work, {"kvpool": v.ours})
-        if v.against in colours:
-            groups[v.work][v.against] = v.theirs
-    figure = Figure(figsize=(8.5, 1.2 + 0.42 * len(groups)), layout="constrained")
+    colours = {"vLLM": "#d98e1e", "SGLang": "#5b6fc4"}
+    shown = [v for v in verdicts if v.against in colours] or [v for v in verdicts if not v.at_most]
+    figure = Figure(figsize=(8.5, 1.1 + 0.32 * len(shown)), layout="constrained")
     axes = figure.subplots()
-    for row, times in enumerate(groups.values()):
-        axes.plot([min(times.values()), max(times.values())], [row, row], color="#ccc", zorder=1)
-        for name, time in times.items():
-            axes.scatter(time, row, color=colours[name], s=46, zorder=2, label=name)
-        ratios = [
-            f"{t / times['kvpool']:.{t < 20 * times['kvpool']:d}f}x" for t in sorted(times.values())
-        ]
-        slowest = max(times.values()), row
-        axes.annotate(", ".join(ratios[1:]), slowest, (8, -3), textcoords="offset points")
-        fastest = times["kvpool"], row
-        axes.annotate(
-            duration(fastest[0]), fastest, (-8, -3), textcoords="offset points", ha="right"
-        )
-    axes.set(xscale="log", xlabel="time (lower is better), and the engines' time as a multiple")
-    axes.set_yticks(range(len(groups)), list(groups))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: duration(value)))
-    axes.margins(x=0.16, y=0.07)
+    for row, v in enumerate(shown):
+        axes.barh(row, v.ratio, color=colours.get(v.against, "#888"), label=v.against)
+        label = f"{ratio_text(v.ratio)}x   {duration(v.ours)} against {duration(v.theirs)}"
+        axes.annotate(label, (max(v.ratio, 1), row), (5, -3), textcoords="offset points", size=9)
+    top = 60 * max((v.ratio for v in shown), default=1)
+    axes.set(xscale="log", xlim=(1, top), xlabel="how many times as fast kvpool is")
+    axes.set_yticks(range(len(shown)), [v.work for v in shown])
+    axes.xaxis.set_major_formatter("{x:g}x")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     handles, labels = axes.get_legend_handles_labels()
     legend = dict(zip(labels, handles, strict=True))
-    axes.legend(legend.values(), legend.keys(), loc="upper right", frameon=False)
-    figure.savefig(path, dpi=130)
+    axes.legend(legend.values(), legend.keys(), title="against", loc="lower right", frameon=False)
+    figure.savefig(path, dpi=120)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import operator
 import os
 import statistics
 import subprocess
@@ -27,6 +28,9 @@ class Result:
 
     median: float
     spread: float  # the interquartile range of the rounds, as a share of the median
+    # Its time over kvpool's: the median of the rounds' own ratios, which a machine that changes
+    # speed between rounds does not disturb.
+    ratio: float
     p999: float | None  # of single calls, with two readings of the clock
     note: str
 
@@ -77,7 +81,10 @@ class Runner:
             elif reply:
                 notes[name] = reply["note"]
         if case.work in ONCE:
-            results = {name: Result(self._run(name, 1)[0], 0, None, notes[name]) for name in notes}
+            once = {name: self._run(name, 1)[0] for name in notes}
+            results = {
+                n: Result(once[n], 0, once[n] / once["kvpool"], None, notes[n]) for n in once
+            }
         else:
             results = self._interleaved(notes)
         for worker in set(self._workers.values()):
@@ -99,7 +106,8 @@ class Runner:
         for name, times in rounds.items():
             low, median, high = statistics.quantiles(times)
             tail = self._tail(name, median)
-            results[name] = Result(median, (high - low) / median, tail, notes[name])
+            ratio = statistics.median(map(operator.truediv, times, rounds["kvpool"]))
+            results[name] = Result(median, (high - low) / median, ratio, tail, notes[name])
         return results
 
     def _calibrate(self, name: str) -> int:

@@ -14,6 +14,11 @@ struct CpuTeam {
   static constexpr int32_t rank = 0, size = 1;
   void copy(void* to, const void* from, int64_t bytes) const { std::memcpy(to, from, bytes); }
   void fill(void* to, uint8_t value, int64_t bytes) const { std::memset(to, value, bytes); }
+  // The start of a piece; the hardware follows on from there.
+  void prefetch(const void* from, int64_t bytes) const {
+    for (int64_t at = 0; at < bytes && at < 512; at += 64)
+      __builtin_prefetch(static_cast<const char*>(from) + at);
+  }
   void add(uint64_t* to, uint64_t value) const { __atomic_fetch_add(to, value, __ATOMIC_RELAXED); }
 };
 
@@ -29,7 +34,16 @@ struct StreamingTeam : CpuTeam {
     stream(static_cast<char*>(to), static_cast<const char*>(from), bytes);
   }
 
+  void fill(void* to, uint8_t value, int64_t bytes) const {
+    if (!has_avx_ || (uintptr_t(to) | bytes) % 32) return CpuTeam::fill(to, value, bytes);
+    stream(static_cast<__m256i*>(to), value, bytes / 32);
+  }
+
  private:
+  [[gnu::target("avx")]] static void stream(__m256i* to, uint8_t value, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) _mm256_stream_si256(to + i, _mm256_set1_epi8(char(value)));
+  }
+
   [[gnu::target("avx")]] static void stream(char* to, const char* from, int64_t bytes) {
     int64_t at = int64_t(-uintptr_t(to) % 64);
     if (at) std::memcpy(to, from, at);

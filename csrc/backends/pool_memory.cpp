@@ -13,6 +13,7 @@ struct CopyEngine {
   Work& work;
   void copy(void* to, const void* from, int64_t bytes) const { work.copy(to, from, bytes); }
   void fill(void*, uint8_t, int64_t) const {}  // packing and unpacking never fill
+  void prefetch(const void*, int64_t) const {}
 };
 
 }  // namespace

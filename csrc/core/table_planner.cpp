@@ -150,7 +150,9 @@ void TablePlanner::send_changes(const Lease& seq, RowPlan& plan, Row& row) {
   plan.clear_from = stayed ? home.first : first;
   plan.write_from = stayed ? plan.sent : 0;
   plan.write_to = std::max(pages, row.pages);
-  if (plan.sent < pages) {
+  if (plan.sent + 1 == pages) {
+    plan_.pages.push_back(seq.units[plan.sent]);
+  } else if (plan.sent < pages) {
     plan_.pages.insert(plan_.pages.end(), seq.units.begin() + plan.sent, seq.units.begin() + pages);
   }
   home = {seq.serial, seq.cuts, step_, step_, pages, first, seq.committed};

@@ -11,6 +11,7 @@ namespace kvpool::kernels {
 // whether a plane's share of a unit is 64 bytes or 64 megabytes.
 struct CopyUnits {
   static constexpr int32_t kTeam = 128;
+  static constexpr int32_t kAhead = 2;  // planes: no hardware can guess the jump to the next
   enum class Op : int32_t { pack, unpack, clone, fill };
 
   Op op;
@@ -36,7 +37,12 @@ struct CopyUnits {
     while (at < stop) {
       const Plane& plane = planes[p];
       int64_t bytes = smaller(plane.unit_bytes - offset, stop - at);
-      std::byte* piece = plane.unit(units ? units[index] : unit + index) + offset;
+      int64_t which = units ? units[index] : unit + index;
+      std::byte* piece = plane.unit(which) + offset;
+      if (op == Op::pack && p + kAhead < plane_count) {
+        const Plane& coming = planes[p + kAhead];
+        team.prefetch(coming.unit(which), coming.unit_bytes);
+      }
       switch (op) {
         case Op::pack:
           team.copy(packed + (at - begin), piece, bytes);

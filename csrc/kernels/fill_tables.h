@@ -79,6 +79,16 @@ struct FillTables {
   template <class Team>
   KVPOOL_BODY void write(const core::RowPlan& row, int32_t* entries, int32_t from, int32_t to,
                          const Team& team) const {
+    if (from + 1 == to && from >= row.first && from < row.pages) {  // a decode step's one new page
+      if (team.rank == 0) entries[from] = page(row, from);
+      return;
+    }
+    write_range(row, entries, from, to, team);
+  }
+
+  template <class Team>
+  KVPOOL_BODY void write_range(const core::RowPlan& row, int32_t* entries, int32_t from, int32_t to,
+                               const Team& team) const {
     int32_t stop = smaller(to, row.first);
     if (from < stop) team.fill(entries + from, 0, 4 * int64_t(stop - from)), from = stop;
     stop = smaller(to, smaller(row.sent, row.pages));

@@ -1,6 +1,6 @@
 // A kernel is a number of independent items. A *team* works on one item: a group of threads on a
 // GPU, a single thread on the CPU. A body is written once, against a team's `rank`, `size`, `copy`,
-// `fill` and `add`, and no thread reads what another of the same launch writes.
+// `fill`, `prefetch` and `add`, and no thread reads what another of the same launch writes.
 #pragma once
 
 #include <cstddef>
@@ -41,6 +41,8 @@ struct GridTeam {
     if (alignment % 4 == 0) return fill_words<4>(to, value, bytes);
     fill_words<1>(to, value, bytes);
   }
+
+  KVPOOL_BODY void prefetch(const void*, int64_t) const {}  // a GPU hides latency with threads
 
   KVPOOL_BODY void add(uint64_t* to, uint64_t value) const {
 #ifdef __CUDA_ARCH__

@@ -48,6 +48,18 @@ void load(const std::variant<Kernel...>*) {
   (KVPOOL_CUDA(cudaFuncGetAttributes, &attributes, run<Kernel>), ...);
 }
 
+// While any thread captures a CUDA graph, calls such as cudaFree and cudaEventQuery invalidate the
+// capture unless their own thread declares them unrelated to it. Ours always are, and the collector
+// or a transfer's thread can make one at any moment.
+class BesideCapture {
+ public:
+  BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 class CudaDriver final : public Driver {
  public:
   explicit CudaDriver(int device)
@@ -64,6 +76,7 @@ class CudaDriver final : public Driver {
 
   void* allocate(size_t bytes) override {
     Current current(*this);
+    BesideCapture beside;
     void* memory;
     KVPOOL_CUDA(cudaMalloc, &memory, bytes);
     return memory;
@@ -72,6 +85,7 @@ class CudaDriver final : public Driver {
 
   std::byte* lock(std::byte* host, size_t bytes) override {
     Current current(*this);
+    BesideCapture beside;
     KVPOOL_CUDA(cudaHostRegister, host, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped);
     void* device;
     cudaError_t status = cudaHostGetDevicePointer(&device, host, 0);
@@ -116,12 +130,14 @@ class CudaDriver final : public Driver {
   }
   bool done(void* event) override {
     Current current(*this);
+    BesideCapture beside;
     cudaError_t status = cudaEventQuery(cudaEvent_t(event));
     if (status != cudaErrorNotReady) check(status, "cudaEventQuery");
     return status == cudaSuccess;
   }
   void synchronize(void* event) override {
     Current current(*this);
+    BesideCapture beside;
     KVPOOL_CUDA(cudaEventSynchronize, cudaEvent_t(event));
   }
 
@@ -155,6 +171,7 @@ class CudaDriver final : public Driver {
   template <class Function, class Argument>
   void quietly(Function function, Argument argument) const noexcept {
     Current current(*this);
+    BesideCapture beside;
     if (function(argument) != cudaSuccess) cudaGetLastError();
   }
 

@@ -145,3 +145,17 @@ def test_a_write_outside_the_pool_is_dropped_and_reported_at_the_next_check(ledg
 def test_a_gpu_that_is_not_there_is_named(ledger):
     with pytest.raises(ValueError, match='must be "cuda:0" to'):
         StatePool(ledger, STATE, slots=1, device=f"cuda:{torch.cuda.device_count()}")
+
+
+def test_a_pool_collected_during_a_capture_leaves_the_graph_whole():
+    doomed = Ledger()
+    garbage = [KVPool(doomed, KVSpec(1, 1, 8), pages=2, page_size=4, device=GPU)]
+    garbage.append(BackupStore(doomed, capacity_bytes=1 << 20))
+    del doomed
+    counter = torch.zeros(1, device=GPU)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        garbage.clear()
+        counter += 1
+    graph.replay()
+    assert counter.item() == 1

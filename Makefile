@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find csrc bench/native -type f)
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cpp' '*.cu')
 
-.PHONY: setup demo test test-cpp lint format bench bench-kernels engines gpu-check clean
+.PHONY: setup demo test test-strict test-cpp test-engines test-packaging lint format bench bench-kernels engines gpu-check clean
 
 setup: $(VENV)/.built
 
@@ -24,6 +24,24 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest
+
+test-strict: setup
+	KVPOOL_STRICT=1 $(BIN)/python -m pytest --quiet
+
+# The engines run offline, each in its own environment, on a wheel of this tree.
+test-engines: setup engines
+	rm -rf build/wheel
+	$(BIN)/python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel . \
+	  --config-settings=build-dir=build/for-engines --config-settings=cmake.define.KVPOOL_CUDA=OFF
+	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct \
+	  --include '*.json' --include '*.txt' --include '*.safetensors'
+	set -e; for engine in vllm sglang; do \
+	  tools/engines/python $$engine -m pip install --quiet --no-index --no-deps --force-reinstall build/wheel/*.whl; \
+	  tools/engines/python $$engine -m pytest tests/engines/$${engine}_; \
+	done
+
+test-packaging: setup
+	.ci/packaging
 
 # The core, the kernels' bodies and the stream logic, under ASan and UBSan.
 test-cpp:

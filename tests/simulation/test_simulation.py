@@ -1,0 +1,45 @@
+import pytest
+from simulation.run import Simulation
+
+import kvpool
+
+EVENTS = {
+    *("cache hit", "cache clear", "fork", "move", "restore", "rejected draft", "completion"),
+    *("abort", "abort in flight", "abort on the host", "late result", "failed forward"),
+    *("transfer", "transfer after the end", "save in flight"),
+    *(f"refused {call}" for call in ("admission", "growth", "checkpoint", "save", "restore")),
+    *("DoubleReleaseError", "UseAfterReleaseError", "UncommittedError"),
+    *("dropped owner", "unlisted owner", "dropped pin"),
+}
+
+
+@pytest.mark.parametrize("strict", [False, True], ids=["plain", "strict"])
+def test_every_fault_at_once_loses_no_unit_and_no_byte(strict):
+    seen = set()
+    for seed in range(8):
+        simulation = Simulation(seed, strict)
+        simulation.run_to(8000 if strict else 25_000)
+        simulation.shut_down()
+        seen |= simulation.seen.keys()
+    assert seen == EVENTS
+
+
+def test_a_seed_repeats_its_run():
+    def digest(seed):
+        simulation = Simulation(seed)
+        simulation.run_to(5000)
+        digest = simulation.ledger.digest()
+        simulation.shut_down()
+        return digest
+
+    assert digest(1) == digest(1) != digest(2)
+
+
+def test_a_forgotten_owner_fails_the_run_and_names_its_seed():
+    simulation = Simulation(41)
+    simulation.run_to(1000)
+    with simulation.ledger.owner("stranger") as stranger:
+        simulation.full.pool.alloc(stranger, 0)
+        with pytest.raises(kvpool.OrphanError, match="stranger") as caught:
+            simulation.shut_down()
+    assert "--seed 41 " in caught.value.__notes__[0]

@@ -1,0 +1,44 @@
+"""Memcheck inside stock SGLang. `KVPOOL_WATCH=1` turns it on; there is nothing to call."""
+
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+from kvpool import _native
+from kvpool.integrations import _watch
+from kvpool.integrations.sglang import _hooks, _limits
+from kvpool.integrations.sglang._books import Books
+
+__all__: list[str] = []
+
+_TESTED = "1.0.1"
+# Every free passes through these, so their lines would not tell one caller from another.
+_PLUMBING = ("mem_cache/", "plugins/", "utils/", "managers/scheduler_components/request_retirer.py")
+
+
+def _install() -> None:
+    """Runs in each of SGLang's processes. Only a scheduler's gets as far as `_attach`."""
+    if _watch.mode() == "off":
+        return
+    _watch.warn_if_untested("sglang", _TESTED)
+    start = _watch.Hook("sglang.srt.managers.scheduler:Scheduler.__init__", "self", _start)
+    _watch.apply_hooks("SGLang", [start])
+
+
+def _start(original: Callable[..., None], scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    original(scheduler, *args, **kwargs)
+    _attach(scheduler)
+
+
+def _attach(scheduler: Any) -> None:
+    """By now the pools have their final sizes, and other plugins' hooks lie inside ours."""
+    import sglang
+
+    _limits.require_supported(scheduler)
+    for part in _PLUMBING:
+        _native.mark_library(os.path.join(sglang.__path__[0], "srt", part), True)
+    books = Books(scheduler, _watch.Watch("SGLang", _watch.mode()))
+    _hooks.apply(scheduler, books)
+    pools = ", ".join(pool.name for pool in books.pools)
+    logging.getLogger("kvpool").warning("kvpool is watching: %s", pools)

@@ -4,6 +4,7 @@ import itertools
 import random
 import sys
 from time import perf_counter_ns
+from typing import Literal
 
 import kvpool_floor
 import numpy as np
@@ -13,7 +14,7 @@ import kvpool
 from bench.compare.schedule import CHUNK, steps
 from bench.compare.work import BATCH, PREFIX, Case, Turns, Work, churn, looped, prompt
 
-_STEPS = 512  # then the batch starts again, so that its context stays about the same
+STEPS = 512  # then the batch starts again, so that its context stays about the same
 
 
 def _pool(case: Case, device: str = "meta") -> tuple[kvpool.Ledger, kvpool.KVPool]:
@@ -53,10 +54,12 @@ def alloc_release(case: Case) -> Work:
     return _scoped(looped(loop), others)
 
 
-def decode_step(case: Case) -> Work:
+def decode_step(case: Case, format: Literal["block_table", "csr"] = "block_table") -> Work:
     ledger, kv = _pool(case, case.device)
-    longest = case.tokens + case.page_size + _STEPS
-    tables = kvpool.PageTables(kv, max_seqs=BATCH, max_len=longest, max_new_tokens=BATCH)
+    longest = case.tokens + case.page_size + STEPS
+    tables = kvpool.PageTables(
+        kv, max_seqs=BATCH, max_len=longest, max_new_tokens=BATCH, format=format
+    )
     owners = [ledger.owner(i) for i in range(BATCH)]
     seqs: list[kvpool.KVLease] = []
     left = 0
@@ -77,7 +80,7 @@ def decode_step(case: Case) -> Work:
         while count:
             if not left:
                 start()
-                left = _STEPS
+                left = STEPS
             now = min(count, left)
             began = perf_counter_ns()
             for _ in range(now):

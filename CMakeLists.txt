@@ -4,6 +4,7 @@ project(kvpool VERSION 0.1.0 LANGUAGES CXX)
 option(KVPOOL_PYTHON "Build the Python modules" OFF)
 option(KVPOOL_TESTS "Build the C++ tests" OFF)
 option(KVPOOL_BENCH "Build the benchmarks' native parts" OFF)
+option(KVPOOL_INSTALL "Install kvpool::core and its CMake package" ${PROJECT_IS_TOP_LEVEL})
 set(KVPOOL_CUDA AUTO CACHE STRING "Build the CUDA module: AUTO (if nvcc is found), ON or OFF")
 set(KVPOOL_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
 
@@ -22,9 +23,9 @@ if(KVPOOL_PYTHON)
   check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION LANGUAGES CXX)
 endif()
 
+# The books, with their private headers. Other projects link kvpool::core, from csrc/api.
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cpp)
 add_library(kvpool_core STATIC ${core_sources})
-add_library(kvpool::core ALIAS kvpool_core)
 target_include_directories(kvpool_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc>)
 target_compile_features(kvpool_core PUBLIC cxx_std_20)
 
@@ -35,6 +36,8 @@ target_link_libraries(kvpool_backends PUBLIC kvpool_core Threads::Threads)
 
 if(KVPOOL_PYTHON)
   add_subdirectory(csrc/bindings)
+else()
+  add_subdirectory(csrc/api)
 endif()
 if(KVPOOL_TESTS)
   enable_testing()

@@ -43,11 +43,19 @@ test-engines: setup engines
 test-packaging: setup
 	.ci/packaging
 
-# The core, the kernels' bodies and the stream logic, under ASan and UBSan.
+# The core, the kernels' bodies and the stream logic under ASan and UBSan, the example against an
+# installed kvpool, and the threads under TSan, which cannot map its shadow at every random address.
 test-cpp:
 	cmake -S . -B build/asan -DKVPOOL_TESTS=ON -DKVPOOL_SANITIZE=address,undefined -DCMAKE_CXX_FLAGS="-O1 -g"
 	cmake --build build/asan --parallel $(shell nproc)
 	ctest --test-dir build/asan --output-on-failure
+	cmake --install build/asan --prefix "$(CURDIR)/build/installed"
+	cmake -S examples/cpp -B build/example -DCMAKE_PREFIX_PATH="$(CURDIR)/build/installed"
+	cmake --build build/example
+	build/example/scheduler
+	cmake -S . -B build/tsan -DKVPOOL_TESTS=ON -DKVPOOL_SANITIZE=thread -DCMAKE_CXX_FLAGS=-g1
+	cmake --build build/tsan --parallel $(shell nproc) --target kvpool_threads
+	$$(setarch -R true 2>/dev/null && echo setarch -R) build/tsan/tests/cpp/kvpool_threads
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,0 +1,108 @@
+// From the books' violations and shortages to the public errors.
+#include <cstdio>
+
+#include "api/state.h"
+
+namespace kvpool::detail {
+namespace {
+
+// Compilers give a whole signature: `void Scheduler::admit(Request&)`.
+std::string_view bare(std::string_view function) {
+  std::string_view name = function.substr(0, function.find('('));
+  name.remove_prefix(name.rfind(' ') + 1);
+  return name.empty() ? function : name;
+}
+
+struct Narrator final : core::Narrator {
+  std::string site(core::Site packed) const override {
+    if (packed == core::Site::unknown) return "in a destructor";
+    auto site = std::bit_cast<Site>(packed);
+    std::string_view file = site.file_name(), function = bare(site.function_name());
+    return core::text(file.substr(file.rfind('/') + 1), ":", site.line(),
+                      function.empty() ? "" : " in ", function);
+  }
+  std::string reason(const core::Owner& retired) const override {
+    auto* owner = static_cast<const OwnerState*>(retired.handle);
+    return owner ? core::quoted(owner->reason) : "...";
+  }
+};
+
+OwnershipError::Kind kind_of(core::Fault fault) {
+  using Kind = OwnershipError::Kind;
+  switch (fault) {
+    case core::Fault::double_release:
+      return Kind::double_release;
+    case core::Fault::use_after_release:
+      return Kind::use_after_release;
+    case core::Fault::orphan:
+      return Kind::orphan;
+    case core::Fault::zombie:
+      return Kind::zombie;
+    case core::Fault::uncommitted:
+      return Kind::uncommitted;
+    default:  // the others need states, backups or votes, which only Python has
+      return Kind::corruption;
+  }
+}
+
+}  // namespace
+
+std::string story(const core::Violation& violation) { return violation.message(Narrator()); }
+
+std::string stalled(const core::Pin& pin) {
+  return core::text("pin ", core::quoted(pin.label), " has been in flight for ",
+                    (core::now() - pin.since) / 1'000'000, " ms, past its timeout\n  pinned  ",
+                    Narrator().site(pin.pinned));
+}
+
+void LedgerState::raise(const core::Violation& violation) {
+  auto error = Access::error<OwnershipError>(story(violation));
+  error.kind = kind_of(violation.fault);
+  if (violation.owner) error.owner = violation.owner->name.text;
+  if (violation.fault == core::Fault::orphan) {
+    Access::state(error) = std::make_shared<OrphansState>(shared_from_this());
+    Access::state(error)->orphans = violation.orphans;
+  }
+  throw error;
+}
+
+void LedgerState::exhausted() const {
+  const core::Shortage& shortage = books.shortage();
+  auto error = Access::error<PoolExhausted>(
+      core::text("wanted ", shortage.pool->describe(shortage.wanted), ", with ", shortage.available,
+                 " available and ", shortage.draining, " draining",
+                 shortage.never_fits ? "; it can never fit" : ""));
+  error.pool = shortage.pool->name;
+  error.wanted = shortage.wanted;
+  error.available = shortage.available;
+  error.draining = shortage.draining;
+  error.never_fits = shortage.never_fits;
+  throw error;
+}
+
+void LedgerState::warn(const std::string& message) const noexcept {
+  try {
+    if (log) return log(message);
+    std::fprintf(stderr, "kvpool: %s\n", message.c_str());
+  } catch (...) {
+    // This may be a destructor, and `check` still reports an orphan.
+  }
+}
+
+OrphansState::~OrphansState() {
+  Lock lock(ledger->mutex);
+  orphans = {};
+}
+
+}  // namespace kvpool::detail
+
+void kvpool::OwnershipError::reclaim(bool pins, Site site) const {
+  if (!state_) return;
+  state_->ledger->locked([&] {
+    for (auto& retired : state_->ledger->books.reclaim(state_->orphans, pins, detail::pack(site))) {
+      if (auto* state = static_cast<detail::OwnerState*>(retired->handle)) {
+        state->reason = "reclaimed as an orphan";
+      }
+    }
+  });
+}

@@ -1,0 +1,61 @@
+"""The prefill side needs a real peer, so its transfers are staged in SGLang's own request lists."""
+
+from array import array
+
+import pytest
+
+import kvpool
+from kvpool.integrations._watch import Watch
+from kvpool.integrations.sglang._requests import Requests
+from kvpool.shadow import ShadowPool
+
+
+@pytest.fixture
+def books(monkeypatch):
+    monkeypatch.setenv("KVPOOL_WATCH_TIMEOUT", "0")
+    watch = Watch("SGLang", "raise")
+    yield Requests(watch), ShadowPool(watch.ledger, units=4, name="kv")
+    watch.close()
+
+
+def finished_request(place):
+    from sglang.srt.managers.req import Req
+    from sglang.srt.managers.req_types import FINISH_ABORT
+    from sglang.srt.managers.scheduler_components.request_list import KeyedReqList, ListKind
+    from sglang.srt.sampling.sampling_params import SamplingParams
+
+    req = Req("req-1", "", array("q", [1, 2]), SamplingParams())
+    req.finished_reason = FINISH_ABORT()
+    KeyedReqList(ListKind[place])._join([req])
+    return req
+
+
+def test_a_transfer_that_does_not_end_is_warned_of_and_is_no_leak(books):
+    requests, kv = books
+    req = finished_request("PD_SENDING")
+    kv.acquire(requests.owner(req), [0])
+    with pytest.warns(kvpool.StalledPinWarning, match="PD_SENDING") as warned:
+        [requests.step() for _ in range(5)]
+    assert len(warned) == 1
+
+    owner = requests.owner(req)
+    kv.release(owner, [0])
+    req.owner_list._leave([req])
+    requests.step()
+    assert owner.ended
+
+
+def test_a_finished_request_left_in_the_running_list_is_a_leak(books):
+    requests, kv = books
+    kv.acquire(requests.owner(finished_request("DECODING")), [0])
+    requests.step()
+    with pytest.raises(kvpool.OrphanError, match="req-1"):
+        requests.step()
+
+
+def test_a_rid_that_is_used_again_during_a_transfer_is_another_owner(books):
+    requests, kv = books
+    old, new = finished_request("PD_SENDING"), finished_request("WAITING")
+    kv.acquire(requests.owner(old), [0])
+    with pytest.raises(kvpool.DoubleReleaseError, match='"req-1#2", but "req-1" holds it'):
+        kv.release(requests.owner(new), [0])

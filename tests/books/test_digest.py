@@ -94,3 +94,29 @@ def test_looking_and_collecting_do_not_change_the_digest(ledger, kv, req):
     ledger.holders()
     ledger.fence().synchronize()
     assert ledger.digest() == before
+
+
+def test_ranks_that_released_different_leases_differ():
+    def rank(released):
+        engine = Engine(kvpool.Ledger())
+        with engine.ledger.owner("req") as req:
+            engine.ledger.alloc(req, (engine.kv, 4), (engine.kv, 4))[released].release()
+            return engine.ledger.digest()
+
+    assert rank(0) != rank(1)
+
+
+def test_ranks_whose_transfers_ended_in_another_order_and_got_different_pages_differ():
+    def rank(order):
+        engine = Engine(kvpool.Ledger(strict=False))
+        owners = [engine.admit(name) for name in "abc"]
+        pins = [engine.ledger.pin([owner], "transfer") for owner in owners]
+        for owner in owners:
+            owner.retire("abort")
+        for index in order:
+            pins[index].release()
+        with engine.admit("next", 12) as owner:
+            return tuple(owner.leases[0].pages), engine.ledger.digest()
+
+    pages, digests = zip(*map(rank, itertools.permutations(range(3))), strict=True)
+    assert len(set(pages)) == len(set(digests)) == 6

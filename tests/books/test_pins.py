@@ -110,3 +110,12 @@ def test_transfer_threads_release_pins_while_the_scheduler_runs(engine, ledger):
                 pending.append(threads.submit(ledger.pin([owner], "transfer").release))
             ledger.check(live=[])
     assert engine.is_empty()
+
+
+def test_an_heir_is_no_zombie_while_the_pin_that_came_with_its_units_lasts(engine, ledger, req):
+    with engine.admit("prefill") as giver, ledger.pin([giver], "transfer"):
+        giver.leases[0].move_to(req)
+        req.retire("abort")
+        ledger.check(live=[req], grace=0)
+    with pytest.raises(kvpool.ZombieError):
+        ledger.check(live=[req], grace=0)

@@ -101,5 +101,26 @@ TEST_CASE("all planes of all pages go in one launch, and no pages in none") {
   CHECK(device.gpu->launches == 2);
 }
 
+TEST_CASE("gaps in a store join up in whatever order they open, so a backup stays one extent") {
+  Device device(Backend::cpu);
+  core::Ledger ledger;
+  Pool pool(ledger, device);
+  Store store(ledger, device, 3 * pool.books->unit_bytes);
+  Owner owner = open(ledger);
+  int order[] = {0, 1, 2};
+  do {
+    Lease backups[3];
+    for (Lease& backup : backups) {
+      pool.alloc(*owner, 4);
+      backup = store.save(*owner);
+    }
+    for (int index : order) ledger.release(*backups[index], kHere);
+    pool.alloc(*owner, 12);
+    Lease whole = store.save(*owner);
+    CHECK(whole->saved->parts[0].extents.size() == 1);
+    ledger.release(*whole, kHere);
+  } while (std::ranges::next_permutation(order).found);
+}
+
 }  // namespace
 }  // namespace kvpool::tests

@@ -185,5 +185,28 @@ TEST_CASE("the rotation reaches backups after the pools") {
   CHECK(checks == (it.device.gpu ? 14 : 13));  // twelve pages, the backup, and a GPU's delay
 }
 
+TEST_CASE("a look at a cpu pool's backup does not let it overwrite what a gpu is restoring") {
+  Device cpu(Backend::cpu);
+  Watched it(Backend::gpu);
+  Pool on_cpu(it.ledger, cpu);
+  it.strict.watch(*on_cpu.books, *on_cpu.memory);
+  Lease seq = it.committed(4);
+  it.device.finish();
+  Bytes expected = it.kv.read(seq->held());
+  Lease backup = it.store.save(*it.a);
+  Owner b = open(it.ledger);
+  on_cpu.alloc(*b, 4);
+  Lease other = it.store.save(*b);
+
+  Lease back = restore(backup)[0];
+  it.ledger.release(*other, kHere);  // which takes a last look at it
+  on_cpu.alloc(*b, 4);
+  it.store.save(*b);
+  it.device.finish();
+  CHECK(it.kv.read(back->held()) == expected);
+  CHECK(it.audit() == "");
+  it.strict.forget(*on_cpu.books);
+}
+
 }  // namespace
 }  // namespace kvpool::tests

@@ -128,3 +128,11 @@ def test_mooncake_hits_equal_the_traces_own_count(public_data):
             cache.insert([seq], prompt)
     assert hits == 54_063_104
     ledger.audit()
+
+
+@pytest.mark.parametrize("changed", [511, 512, 1023, 1024, 1199])
+def test_a_long_hit_stops_at_the_page_of_its_one_changed_token(rig, changed):
+    cache, asked = kvpool.PrefixCache(rig.kv(300)), ids(1201)
+    rig.serve(cache, ids(1200))
+    asked[changed] = 0
+    assert cache.peek(asked) == changed // 4 * 4

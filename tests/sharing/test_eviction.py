@@ -1,7 +1,9 @@
 """What only the cache holds goes when it is needed: least recently used first, from the leaves."""
 
+import mmap
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -119,4 +121,31 @@ def test_a_very_deep_tree_needs_no_deep_stack(end):
     finally:
         threading.stack_size(size)
     assert split(kv) == (0, 0, 0, depth)
+    rig.finish()
+
+
+def test_a_window_hit_does_not_refresh_the_pages_behind_its_window(rig):
+    kv = rig.kv(5, window=4)
+    cache, old, new = kvpool.PrefixCache(kv), ids(16), ids(4, 20)
+    rig.serve(cache, old)
+    rig.serve(cache, new)
+    cache.match(rig.owner(), ids(9))
+    kv.alloc(rig.owner(), 12)
+    assert known(cache, ids(4), new) == [0, 4]
+
+
+def test_evicted_prompts_leave_nothing_in_the_hosts_memory():
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    rig, prompt = Rig("meta"), np.arange(1 << 16)
+    kv = rig.kv(16, page_size=4096)
+    cache, before = kvpool.PrefixCache(kv), resident_bytes()
+    for first in range(400):  # 200 MiB of token ids
+        prompt[0] = first
+        with rig.owner() as req:
+            seq = kv.alloc(req, len(prompt))
+            seq.commit()
+            cache.insert([seq], prompt)
+    assert resident_bytes() - before < 32 << 20
     rig.finish()

@@ -91,3 +91,21 @@ def test_a_state_is_copied_but_not_while_in_flight(rig):
     copy = state.fork(rig.owner())
     run([state], ids(6))
     assert holds(copy, ids(5))
+
+
+def test_a_fork_never_fits_when_its_parent_alone_fills_the_pool(rig):
+    parent = rig.prefill(rig.kv(2), ids(7))
+    with rig.refuses(kvpool.PoolExhaustedError) as caught:
+        parent.fork(parent.owner)
+    assert caught.value.never_fits
+
+
+@pytest.mark.parametrize(("more", "never_fits"), [(4, False), (5, True)])
+def test_never_fits_counts_the_pages_that_a_batch_shares_once(rig, more, never_fits):
+    kv = rig.kv(5)
+    parent = rig.prefill(kv, ids(12))
+    child = parent.fork(rig.owner())
+    rig.prefill(kv, ids(1))
+    with rig.refuses(kvpool.PoolExhaustedError) as caught:
+        rig.ledger.extend([parent, child], [4, more])
+    assert caught.value.never_fits == never_fits

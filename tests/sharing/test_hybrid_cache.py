@@ -107,3 +107,12 @@ def test_a_checkpoint_must_be_quiet_and_stand_at_the_end_of_whole_pages(rig):
         cache.insert([seq], ids(8), checkpoint=state)
     seq.release()
     assert split(seq.pool) == (0, 0, 0, 8)
+
+
+def test_a_state_from_before_a_clear_is_no_checkpoint_for_newer_pages(rig):
+    kv, states = rig.kv(), rig.states()
+    cache, state = kvpool.PrefixCache(kv, states), states.alloc(rig.owner())
+    run([state], ids(8))
+    cache.clear()
+    cache.insert([rig.prefill(kv, ids(8))], ids(8), checkpoint=state)
+    assert cache.peek(ids(9)) == 0

@@ -155,3 +155,11 @@ def test_a_receiver_of_whole_pages_makes_room_for_them_and_truncates(rig):
     seq.commit()
     rig.ledger.audit()
     assert rig.ledger.violations == 0
+
+
+def test_a_damaged_checkpoint_is_found_as_a_request_takes_over_its_slot(rig, checkpoint):
+    cache, slot = checkpoint
+    rig.states.alloc(rig.a)  # the only other slot
+    rig.flip_state(slot)
+    cache.match(rig.b, [1, 2, 3, 4, 5])
+    assert 'the checkpoint that "a" cached' in headline(damage(rig.check))

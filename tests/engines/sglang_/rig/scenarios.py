@@ -62,7 +62,8 @@ def last_wave(name):
         return wave(name, {f"{n}-abort-receiving": (text(n, 6), 4) for n in "ab"})
     if name == "beams":
         return wave(name, {n: (text(n, 6), 4) for n in "ab"}, beam_width=2)
-    requests = {"keeper": (text(13, 3), 12)}
+    # The longer prompt is the one retracted, and this victim needs two pages outside the tree.
+    requests = {"keeper": (text(13, 5 if name == "hidden_double_free" else 3), 12)}
     if name == "leak_backup":
         requests["victim-abort-retracted"] = (text(14, 10), 16)
     else:

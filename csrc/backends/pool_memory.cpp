@@ -19,8 +19,12 @@ struct CopyEngine {
 }  // namespace
 
 PoolMemory::PoolMemory(std::shared_ptr<Queue> queue, std::vector<kernels::Plane> planes,
-                       int64_t units, int64_t page_size)
-    : queue_(std::move(queue)), planes_(std::move(planes)), units_(units), page_size_(page_size) {
+                       int64_t units, int64_t page_size, Anchors anchors)
+    : queue_(std::move(queue)),
+      planes_(std::move(planes)),
+      anchors_(std::move(anchors)),
+      units_(units),
+      page_size_(page_size) {
   for (kernels::Plane& plane : planes_) {
     plane.unit_bytes = page_size * plane.heads * plane.head_bytes;
     plane.packed = unit_bytes_;

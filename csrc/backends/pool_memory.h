@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/anchors.h"
 #include "backends/queue.h"
 #include "core/memory.h"
 
@@ -10,7 +11,7 @@ class PoolMemory final : public core::Memory {
  public:
   // Works out each plane's `unit_bytes` and `packed`. `units` counts the padding unit too.
   PoolMemory(std::shared_ptr<Queue> queue, std::vector<kernels::Plane> planes, int64_t units,
-             int64_t page_size);
+             int64_t page_size, Anchors anchors = {});
   ~PoolMemory() override { wait_quietly(queue_->mark()); }
 
   void zero(core::Unit unit) override { fill(unit, 1, 0); }
@@ -27,7 +28,9 @@ class PoolMemory final : public core::Memory {
                    const int64_t* origins = nullptr);
 
   Queue& queue() const { return *queue_; }
+  // Every kernel reaches the tensors through this.
   const kernels::Plane* device_planes() const {
+    anchors_.require_unmoved();
     return reinterpret_cast<const kernels::Plane*>(device_planes_.get());
   }
   int32_t plane_count() const { return int32_t(planes_.size()); }
@@ -43,6 +46,7 @@ class PoolMemory final : public core::Memory {
   std::shared_ptr<Queue> queue_;
   std::vector<kernels::Plane> planes_;
   std::shared_ptr<std::byte> device_planes_;
+  Anchors anchors_;
   int64_t units_, page_size_, unit_bytes_ = 0;
 };
 

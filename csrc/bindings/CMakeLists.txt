@@ -5,6 +5,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX cuda_module)
 nanobind_add_module(_native NOSTRIP NOMINSIZE NB_DOMAIN kvpool NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_native PRIVATE kvpool_backends)
+target_link_options(_native PRIVATE -Wl,--wrap=__gxx_personality_v0) # see thread_exit.cpp
 target_compile_definitions(
   _native PRIVATE KVPOOL_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 install(TARGETS _native LIBRARY DESTINATION kvpool)

@@ -85,6 +85,11 @@ nb::object make(nb::handle type, Construct construct) {
   return self;
 }
 
+// For a constructor, once its arguments are converted: that can run `__init__` on the same object.
+inline void require_blank(nb::handle self) {
+  if (nb::inst_ready(self)) throw nb::type_error("this object cannot be initialised twice");
+}
+
 // A name from kvpool's Python half.
 inline nb::object python(const char* module, const char* name) {
   return nb::module_::import_(module).attr(name);

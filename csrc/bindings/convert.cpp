@@ -104,7 +104,26 @@ core::Counts CountsArgument::of(size_t members) const {
 
 LedgerHandle& to_ledger(nb::handle value) {
   if (!nb::isinstance<LedgerHandle>(value)) wrong_type("ledger", "a Ledger", value);
-  return nb::cast<LedgerHandle&>(value);
+  if (!nb::inst_ready(value)) {
+    throw nb::type_error("ledger must be a Ledger, got one whose Ledger.__init__ has not run");
+  }
+  return *nb::inst_ptr<LedgerHandle>(value);
+}
+
+void no_memory() {
+  core::bad_argument(
+      "kvpool needs tensors with memory, but torch made one without, as it does "
+      "under FakeTensorMode");
+}
+
+backends::Anchors to_anchors(nb::handle storages) {
+  constexpr size_t kWords = 4;  // a StorageImpl is far longer, and begins with its address
+  backends::Anchors anchors;
+  for (nb::handle storage : storages) {
+    anchors.add({to_pointer<uintptr_t>(nb::cast<uintptr_t>(storage.attr("_cdata"))), kWords},
+                nb::cast<uintptr_t>(storage.attr("data_ptr")()));
+  }
+  return anchors;
 }
 
 std::span<core::Lease* const> to_sequences(LedgerHandle& ledger, const Items& items) {

@@ -80,4 +80,16 @@ T* to_pointer(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
+[[noreturn, gnu::cold, gnu::noinline]] void no_memory();
+
+// The address of a tensor of `count` elements that is about to be read or written.
+template <class T>
+T* to_memory(uintptr_t address, size_t count) {
+  if (!address && count) no_memory();
+  return to_pointer<T>(address);
+}
+
+// Watches torch's storages, which the caller keeps alive.
+backends::Anchors to_anchors(nb::handle storages);
+
 }  // namespace kvpool::bindings

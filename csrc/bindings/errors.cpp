@@ -79,14 +79,6 @@ void translate(const std::exception_ptr& thrown, void*) {
   }
 }
 
-bool finalizing() {
-#if PY_VERSION_HEX < 0x030D0000
-  return _Py_IsFinalizing();
-#else
-  return Py_IsFinalizing();
-#endif
-}
-
 void reclaim(OrphansHandle& self, bool pins, nb::object reason) {
   core::Site site = caller(self.ledger);
   for (const Ref<core::Owner>& owner : self.ledger.books.reclaim(self.orphans, pins, site)) {

@@ -7,6 +7,14 @@
 
 namespace kvpool::bindings {
 
+inline bool finalizing() {
+#if PY_VERSION_HEX < 0x030D0000
+  return _Py_IsFinalizing();
+#else
+  return Py_IsFinalizing();
+#endif
+}
+
 // Hands a violation to `on_violation` if the call can go on without it, and else raises it.
 [[gnu::cold, gnu::noinline]] void deliver(const core::Violation& violation);
 

@@ -23,7 +23,8 @@ namespace nb = nanobind;
 using core::Ref;
 
 // Python is told of every reference (`traverse`), but cuts only those that a user's own objects can
-// close into a cycle (`clear`), so that the order above also holds in the collector.
+// close into a cycle (`clear`), so that the order above also holds in the collector. `clear`
+// empties a field before it lets go, since letting go can run code that reads the field.
 #define KVPOOL_VISIT(object) Py_VISIT((object).ptr())
 
 struct StoreHandle;
@@ -55,7 +56,7 @@ struct LedgerHandle {
     KVPOOL_VISIT(on_acquire);
     return 0;
   }
-  void clear() { on_violation.reset(), on_acquire.reset(); }
+  void clear() { std::exchange(on_violation, {}), std::exchange(on_acquire, {}); }
 };
 
 inline LedgerHandle& handle_of(const core::Ledger& books) {
@@ -137,7 +138,7 @@ struct OwnerHandle : Member {
     for (const nb::object& pool : pools) KVPOOL_VISIT(pool);
     return Member::traverse(visit, arg);
   }
-  void clear() { reason.reset(); }
+  void clear() { std::exchange(reason, {}); }
 };
 
 inline OwnerHandle* handle_of(const core::Owner& owner) {

@@ -125,7 +125,7 @@ nb::object locations(KVLease& self, nb::handle start, nb::handle stop) {
   nb::object pool = pool_of(self);
   nb::object tensor = pool.attr("_new_locations")(values.size());
   if (auto& memory = nb::inst_ptr<UnitPoolHandle>(pool)->memory) {
-    void* address = to_pointer<void>(nb::cast<uintptr_t>(tensor.attr("data_ptr")()));
+    void* address = to_memory<void>(nb::cast<uintptr_t>(tensor.attr("data_ptr")()), values.size());
     backends::Work(memory->queue()).upload<int64_t>(address, values);
   }
   return tensor;
@@ -208,6 +208,9 @@ void bind_leases(nb::module_& module) {
 
   bind_lease<core::Kind::backup>(module, "Backup", "An owner's KV and state, on the host.")
       .def("restore", restore, "Spends the backup and returns new leases, in the order saved.");
+
+  // Their layouts are equal, so Python would let `__class__` turn one kind into another.
+  for (PyTypeObject* type : token_types.lease) type->tp_flags |= Py_TPFLAGS_IMMUTABLETYPE;
 }
 
 }  // namespace kvpool::bindings

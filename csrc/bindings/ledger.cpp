@@ -64,6 +64,7 @@ void init(nb::pointer_and_handle<LedgerHandle> self, nb::handle strict, nb::obje
     budget = to_int(bytes, "strict_budget");
     python("kvpool._journal", "list_at_exit")(self.h);
   }
+  require_blank(self.h);
   new (self.p) LedgerHandle(self.h, budget, std::move(on_violation));
 }
 

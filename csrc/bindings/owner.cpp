@@ -11,6 +11,12 @@ OwnerHandle::~OwnerHandle() {
   } else {
     log_drop(ledger, [this](core::Site site) { return ledger.books.drop(*record, site); });
   }
+  if (reason && (is_owner(reason) || is_lease(reason))) {
+    // Each owner of a long chain may be the next one's reason. Python bounds the depth at which it
+    // frees tuples, so going through one keeps the stack short.
+    nb::error_scope in_flight;
+    if (PyObject* tuple = PyTuple_Pack(1, reason.ptr())) reason = nb::steal(tuple);
+  }
 }
 
 namespace {

@@ -50,17 +50,20 @@ void init_units(nb::pointer_and_handle<Handle> self, LedgerHandle& ledger, core:
       planes.push_back({to_pointer<std::byte>(p[0]), p[1], p[2], p[3], p[4], p[5], 0, 0});
     }
     storages = memory[2];
+    backends::Anchors anchors = to_anchors(storages);
     auto queue = ledger.queue(nb::cast<int>(memory[0]));
     for (StoreHandle* store : ledger.stores) {
       ledger.back(store->memory, store->store().capacity);
       store->store().memory = store->memory.get();
     }
     made = std::make_unique<backends::PoolMemory>(queue, std::move(planes), shape.capacity + 1,
-                                                  shape.page_size);
+                                                  shape.page_size, std::move(anchors));
   }
+  require_blank(self.h);
   shape.memory = made.get();
-  core::UnitPool& pool = ledger.books.add_pool(shape);
-  if (ledger.watcher && made) ledger.watcher->watch(pool, *made);
+  core::UnitPool& pool = ledger.books.add_pool(shape, [&](core::UnitPool& added) {
+    if (ledger.watcher && made) ledger.watcher->watch(added, *made);
+  });
   new (self.p) Handle(ledger);
   self.p->adopt(pool, self.h);
   self.p->storages = std::move(storages);
@@ -73,6 +76,7 @@ void init_store(nb::pointer_and_handle<StoreHandle> self, nb::handle ledger_obje
   std::string text = to_text(name, "name");
   int64_t capacity = to_int(capacity_bytes, "capacity_bytes");
   core::require_count("capacity_bytes", capacity);
+  require_blank(self.h);
   std::unique_ptr<backends::HostMemory> memory;
   ledger.back(memory, capacity);
   ledger.stores.reserve(ledger.stores.size() + 1);
@@ -135,22 +139,23 @@ void upload_slots(StatePoolHandle& self, nb::handle states, uintptr_t address, s
   }
   if (slots.size() != count) core::bad_argument("states changed while it was being read");
   if (!self.memory) return;
-  backends::Work(self.memory->queue()).upload<core::Unit>(to_pointer<void>(address), slots);
+  backends::Work(self.memory->queue()).upload<core::Unit>(to_memory<void>(address, count), slots);
 }
 
 void copy_layer(KVPoolHandle& self, bool scatter, int64_t first_plane, uintptr_t locations,
                 size_t tokens, const std::vector<RowsTuple>& tensors) {
   if (!self.memory) return;
   std::vector<kernels::Rows> rows;
-  for (auto& t : tensors) rows.push_back({to_pointer<std::byte>(t[0]), t[1], t[2]});
-  self.memory->copy_layer(scatter, first_plane, {to_pointer<int64_t>(locations), tokens}, rows);
+  for (auto& t : tensors) rows.push_back({to_memory<std::byte>(t[0], tokens), t[1], t[2]});
+  self.memory->copy_layer(scatter, first_plane, {to_memory<int64_t>(locations, tokens), tokens},
+                          rows);
 }
 
 void copy_packed(KVPoolHandle& self, bool scatter, uintptr_t locations, size_t tokens,
                  uintptr_t buffer, uintptr_t origins) {
   if (!self.memory) return;
-  self.memory->copy_packed(scatter, {to_pointer<int64_t>(locations), tokens},
-                           to_pointer<std::byte>(buffer), to_pointer<int64_t>(origins));
+  self.memory->copy_packed(scatter, {to_memory<int64_t>(locations, tokens), tokens},
+                           to_memory<std::byte>(buffer, tokens), to_pointer<int64_t>(origins));
 }
 
 }  // namespace
@@ -176,11 +181,11 @@ void bind_pools(nb::module_& module) {
   nb::class_<KVPoolHandle, UnitPoolHandle>(module, "KVPool", collected<PoolHandle>())
       .def(
           "__init__",
-          [](nb::pointer_and_handle<KVPoolHandle> self, LedgerHandle& ledger, nb::handle name,
+          [](nb::pointer_and_handle<KVPoolHandle> self, nb::handle ledger, nb::handle name,
              int64_t pages, int64_t page_size, int64_t window, int64_t page_bytes,
              nb::handle memory) {
             init_units(
-                self, ledger,
+                self, to_ledger(ledger),
                 {to_text(name, "name"), core::Kind::kv, pages, page_size, window, page_bytes},
                 memory);
           },
@@ -197,9 +202,9 @@ void bind_pools(nb::module_& module) {
   nb::class_<StatePoolHandle, UnitPoolHandle>(module, "StatePool", collected<PoolHandle>())
       .def(
           "__init__",
-          [](nb::pointer_and_handle<StatePoolHandle> self, LedgerHandle& ledger, nb::handle name,
+          [](nb::pointer_and_handle<StatePoolHandle> self, nb::handle ledger, nb::handle name,
              int64_t slots, int64_t slot_bytes, nb::handle memory) {
-            init_units(self, ledger,
+            init_units(self, to_ledger(ledger),
                        {to_text(name, "name"), core::Kind::state, slots, 1, 0, slot_bytes}, memory);
           },
           "ledger"_a, "name"_a, "slots"_a, "slot_bytes"_a, "memory"_any)

@@ -15,9 +15,10 @@ struct ShadowHandle : PoolHandle {
 void init(nb::pointer_and_handle<ShadowHandle> self, nb::handle ledger_object, nb::handle units,
           nb::handle name, nb::handle first, nb::handle unit) {
   LedgerHandle& ledger = to_ledger(ledger_object);
-  core::ShadowPool& pool =
-      ledger.books.add_shadow(to_text(name, "name"), core::printable(to_text(unit, "unit")),
-                              to_int(units, "units"), to_int(first, "first"));
+  std::string text = to_text(name, "name"), noun = core::printable(to_text(unit, "unit"));
+  int64_t count = to_int(units, "units"), from = to_int(first, "first");
+  require_blank(self.h);
+  core::ShadowPool& pool = ledger.books.add_shadow(std::move(text), std::move(noun), count, from);
   new (self.p) ShadowHandle(ledger);
   self.p->adopt(pool, self.h);
 }

@@ -15,15 +15,19 @@ struct TablesHandle : Member {
   TablesHandle(nb::pointer_and_handle<KVPoolHandle> kv, core::TableLimits limits,
                const Addresses& at, nb::object storages)
       : Member(kv.p->ledger),
+        on_device(kv.p->memory),
         pool(nb::borrow(kv.h)),
         storages(std::move(storages)),
+        anchors(to_anchors(this->storages)),
         tables(kv.p->units(), limits, kv.p->memory ? &kv.p->memory->queue() : nullptr,
                {ints(at[0]), to_pointer<int64_t>(at[1]), ints(at[2]), ints(at[3]), ints(at[4]),
                 ints(at[5]), ints(at[6]), ints(at[7])},
                {ints(at[8]), ints(at[9])}) {}
   static int32_t* ints(uintptr_t address) { return to_pointer<int32_t>(address); }
 
+  const bool on_device;  // as opposed to books alone
   nb::object pool, storages;
+  backends::Anchors anchors;
   backends::PageTables tables;
 
   int traverse(visitproc visit, void* arg) {
@@ -51,10 +55,11 @@ nb::tuple fill(TablesHandle& self, nb::handle seqs, nb::handle counts_object, nb
     core::bad_argument("starts must have one entry for each of ", size, " sequences, got ",
                        start_count);
   }
-  const core::StepPlan& plan =
-      self.tables.fill({leases, counts.of(size), starts_object.is_none() ? nullptr : starts.data(),
-                        device_count >= 0, rows.value_or(size)},
-                       to_pointer<int64_t>(device_starts), kHere);
+  self.anchors.require_unmoved();
+  const core::StepPlan& plan = self.tables.fill(
+      {leases, counts.of(size), starts_object.is_none() ? nullptr : starts.data(),
+       device_count >= 0, rows.value_or(size)},
+      to_memory<int64_t>(device_starts, self.on_device && device_count > 0), kHere);
   return nb::make_tuple(int64_t(plan.rows.size()), int64_t(plan.tokens), int64_t(plan.indices),
                         int64_t(plan.max_length), int64_t(plan.max_new));
 }

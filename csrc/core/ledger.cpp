@@ -27,8 +27,14 @@ P& Ledger::add(std::unique_ptr<P> pool) {
   return added;
 }
 
-UnitPool& Ledger::add_pool(const PoolShape& shape) {
+UnitPool& Ledger::add_pool(const PoolShape& shape, const std::function<void(UnitPool&)>& prepare) {
   UnitPool& pool = add(std::make_unique<UnitPool>(*this, shape, reuse_last_));
+  try {
+    if (prepare) prepare(pool);
+  } catch (...) {
+    pools_.pop_back();
+    throw;
+  }
   for (int64_t size : {pool.capacity, pool.page_size, pool.window}) digest_.mix(size);
   return pool;
 }

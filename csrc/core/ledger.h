@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <unordered_map>
 
 #include "core/demands.h"
@@ -36,7 +37,8 @@ class Ledger {
   ~Ledger();
 
   // ledger.cpp: pools and owners
-  UnitPool& add_pool(const PoolShape& shape);
+  // `prepare` is the front end's part of making the pool: if it throws, none is added.
+  UnitPool& add_pool(const PoolShape& shape, const std::function<void(UnitPool&)>& prepare = {});
   Store& add_store(std::string name, int64_t capacity_bytes);
   ShadowPool& add_shadow(std::string name, std::string noun, int64_t units, int64_t first);
   Ref<Owner> open(Name name, Site site);

@@ -201,6 +201,7 @@ std::vector<Lease*> PrefixCache::by_pool(std::span<Lease* const> given, int64_t 
                  " KV pools, got ", given.size());
   }
   for (Lease* seq : given) {
+    ledger_.require_mine(seq->pool->ledger, "lease");
     require_live(*seq, "cached", site);
     auto pool = std::ranges::find(tree_.pools, seq->pool);
     if (pool == tree_.pools.end() || std::exchange(seqs[pool - tree_.pools.begin()], seq)) {
@@ -214,6 +215,7 @@ std::vector<Lease*> PrefixCache::by_pool(std::span<Lease* const> given, int64_t 
 }
 
 void PrefixCache::require_checkpoint(const Lease& state, int64_t tokens, Site site) const {
+  ledger_.require_mine(state.pool->ledger, "checkpoint");
   require_live(state, "cached", site);
   if (state.pool != states_) {
     bad_argument("checkpoint must be from the cache's state pool, got one of ",

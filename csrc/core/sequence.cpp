@@ -6,6 +6,8 @@
 namespace kvpool::core {
 namespace {
 
+constexpr int64_t kMostLocations = int64_t{1} << 30;  // as many as page tables take
+
 // The pages that `seq` lacks for `more` tokens.
 int64_t pages_lacking(const Lease& seq, int64_t more) {
   const UnitPool& pool = units_of(seq);
@@ -15,7 +17,9 @@ int64_t pages_lacking(const Lease& seq, int64_t more) {
 
 void make_room(Lease& seq, int64_t pages) {
   size_t size = seq.units.size() + pages;
-  if (size > seq.units.capacity()) seq.units.reserve(size + size / 4 + 4);
+  if (size <= seq.units.capacity()) return;
+  units_of(seq).require_span(size);
+  seq.units.reserve(std::min<size_t>(size + size / 4 + 4, kMaxUnits));
 }
 
 // A result that arrives after its request has ended has nothing left to commit.
@@ -50,6 +54,9 @@ std::vector<int64_t> locations(const Lease& seq, int64_t start, std::optional<in
   require_live(seq, "read", site);
   int64_t end = stop.value_or(seq.tokens), page_size = units_of(seq).page_size;
   require_range(start, end, seq.tokens);
+  if (end - start > kMostLocations) {
+    bad_argument("one call gives 2**30 locations at most, got the range ", start, " to ", end);
+  }
   std::vector<int64_t> out(end - start);
   int64_t page = start / page_size, offset = start % page_size;
   for (int64_t& location : out) {

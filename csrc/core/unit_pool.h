@@ -50,6 +50,14 @@ class UnitPool final : public Pool {
     return window && committed > window ? whole_pages(committed - window) : 0;
   }
 
+  // A window bounds the pages that a sequence holds, but its list also has those that it gave up.
+  void require_span(int64_t pages) const {
+    if (window && pages > kMaxUnits) [[unlikely]] {
+      bad_argument(
+          "a sequence may span 2**28 pages at most, counting those behind its window, got ", pages);
+    }
+  }
+
   // Appends available units to the lease, which has room for them.
   void take(Lease& lease, int64_t count) {
     if (count > free()) [[unlikely]] {

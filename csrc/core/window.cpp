@@ -35,6 +35,7 @@ bool Ledger::skip_to_window(std::span<Lease* const> seqs, int64_t tokens, Site s
   for (Lease* seq : seqs) {
     require_once(*seq, batch);
     require_live(*seq, "extended", site);
+    units_of(*seq).require_span(pages_of(*seq));
     int64_t had = std::max(first_of(*seq), seq->size());
     demands_.add(units_of(*seq), pages_of(*seq) - had);
     demands_.of(units_of(*seq)).kept += had - first_of(*seq);

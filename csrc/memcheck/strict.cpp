@@ -19,10 +19,8 @@ void Strict::on_pool(const core::Pool& pool, Work work) noexcept {
 }
 
 void Strict::watch(core::UnitPool& pool, const backends::PoolMemory& memory) {
-  guarded([&] {
-    Prober& prober = probers_.try_emplace(&memory.queue(), memory.queue()).first->second;
-    pools_.try_emplace(pool.index, pool, memory, prober, findings_);
-  });
+  Prober& prober = probers_.try_emplace(&memory.queue(), memory.queue()).first->second;
+  pools_.try_emplace(pool.index, pool, memory, prober, findings_);
 }
 
 void Strict::forget(const core::UnitPool& pool) noexcept {

@@ -14,6 +14,7 @@ class Strict final : public core::Watcher {
   // `budget` is the bytes that one `check` verifies, on average.
   explicit Strict(int64_t budget) : budget_(budget) {}
 
+  // If it throws, the other pools are still watched.
   void watch(core::UnitPool& pool, const backends::PoolMemory& memory);
   // Takes a last look, before the pool's memory goes.
   void forget(const core::UnitPool& pool) noexcept;

@@ -99,6 +99,25 @@ def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
         raise MemoryError(f'cannot allocate {size / 2**30:.2f} GiB on "{device}"') from error
 
 
+def storages(tensors: Iterable[torch.Tensor]) -> list[torch.UntypedStorage]:
+    """What the native side must keep alive to go on using these tensors' addresses, each once."""
+    found = {}
+    for tensor in tensors:
+        if tensor.is_meta:
+            continue
+        storage = tensor.untyped_storage()
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        needed = (int(tensor.storage_offset()) + last + 1) * tensor.itemsize
+        has = storage.nbytes() if storage.device == tensor.device and storage.data_ptr() else 0
+        if has < needed:
+            raise ValueError(
+                f"a tensor of {list(tensor.shape)} must have {needed} bytes of memory behind it, "
+                f"got a {type(tensor).__name__} with {has}"
+            )
+        found[storage._cdata] = storage
+    return list(found.values())
+
+
 def buffers(tensors: Iterable[tuple[str, int, torch.Tensor]]) -> list[Buffer]:
     """From names, layers and tensors of `[units, ...]`. A "meta" pool has none."""
     described = []

@@ -31,6 +31,8 @@ class KVPool(_native.KVPool):
         layout: Layout = "NHD",
         name: str = "kv",
     ) -> None:
+        if hasattr(self, "_layers"):
+            raise TypeError("a pool cannot be initialised twice")
         page_size = _check_common(ledger, spec, page_size, name)
         pages = whole_number("pages", pages, most=_native.MAX_UNITS)
         _kv_tensors.check_layout(layout)
@@ -72,13 +74,11 @@ class KVPool(_native.KVPool):
         layout: Layout,
         name: str,
     ) -> None:
-        if hasattr(self, "_layers"):
-            raise TypeError("a pool cannot be initialised twice")
         _kv_tensors.warn_if_past_int32(layers)
         device, pages = layers[0][0].device, len(layers[0][0]) - 1
         memory = None
         if device.type != "meta":
-            storages = [tensor.untyped_storage() for layer in layers for tensor in layer]
+            storages = _devices.storages(tensor for layer in layers for tensor in layer)
             memory = _devices.number(device), _kv_tensors.planes(layers, layout), storages
         page_bytes = page_size * spec.bytes_per_token
         super().__init__(ledger, name, pages, page_size, spec.window or 0, page_bytes, memory)
@@ -172,9 +172,9 @@ class KVPool(_native.KVPool):
     def _copy(
         self, scatter: bool, layer: int, locations: torch.Tensor, rows: list[torch.Tensor]
     ) -> None:
+        first_plane = self._layer(layer) * len(rows)
         size = self._spec.dtype.itemsize
         described = [(t.data_ptr(), t.stride(0) * size, t.stride(1) * size) for t in rows]
-        first_plane = self._layer(layer) * len(rows)
         self._copy_layer(scatter, first_plane, locations.data_ptr(), locations.shape[0], described)
 
     def _layer(self, layer: int) -> int:

@@ -129,7 +129,8 @@ def _check_apart(tensors: list[torch.Tensor]) -> None:
     spans = sorted(map(span, tensors))
     last_page = len(tensors[0]) - 1
     for i, (start, stride, size) in enumerate(spans):
-        for other, other_stride, other_size in spans[i + 1 :]:
+        for later in range(i + 1, len(spans)):
+            other, other_stride, other_size = spans[later]
             if other >= start + last_page * stride + size:
                 break
             offset = (other - start) % stride

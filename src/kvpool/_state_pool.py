@@ -40,7 +40,7 @@ class StatePool(_native.StatePool):
         memory = None
         if device.type != "meta":
             planes = [_plane(layer) for tensor in tensors.values() for layer in tensor]
-            storages = [tensor.untyped_storage() for tensor in tensors.values()]
+            storages = _devices.storages(tensors.values())
             memory = _devices.number(device), planes, storages
         super().__init__(ledger, name, slots, spec.bytes_per_slot, memory)
         self._spec, self._device, self._tensors = spec, device, tensors

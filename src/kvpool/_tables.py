@@ -52,6 +52,8 @@ class PageTables:
         max_new_tokens: int,
         format: Literal["block_table", "csr"] = "block_table",
     ) -> None:
+        if hasattr(self, "_tables"):
+            raise TypeError("page tables cannot be initialised twice")
         self._device = device = instance("kv", kv, KVPool).device
         rows = whole_number("max_seqs", max_seqs, most=1 << 20)
         max_len = whole_number("max_len", max_len, most=1 << 30)
@@ -85,7 +87,7 @@ class PageTables:
         else:
             buffers["block_table"] = ints(rows, width)
         addresses = [buffers[name].data_ptr() if name in buffers else 0 for name in _NATIVE_ORDER]
-        storages = [buffer.untyped_storage() for buffer in buffers.values()]
+        storages = _devices.storages(buffers.values())
         self._tables = _native.Tables(kv, rows, max_len, tokens, self._csr, addresses, storages)
         self._buffers = buffers
         self._views: dict[tuple[int, int], dict[str, torch.Tensor]] = {}

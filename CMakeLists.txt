@@ -21,6 +21,9 @@ if(KVPOOL_PYTHON)
   # The fast paths cross from the bindings into the core's files, and should inline.
   include(CheckIPOSupported)
   check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION LANGUAGES CXX)
+  # They are flattened, and must stop at virtual calls: guessing through those would inline eviction
+  # and all of strict mode, and take a minute to link.
+  add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-devirtualize-speculatively>)
 endif()
 
 # The books, with their private headers. Other projects link kvpool::core, from csrc/api.

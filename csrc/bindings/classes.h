@@ -18,6 +18,8 @@ void bind_pools(nb::module_& module);
 void bind_prefix_cache(nb::module_& module);
 void bind_tables(nb::module_& module);
 void bind_shadow(nb::module_& module);
+void bind_batches(nb::class_<LedgerHandle> ledger);
+void bind_fence(nb::module_& module, nb::class_<LedgerHandle> ledger);
 void bind_reports(nb::class_<LedgerHandle> ledger);
 void bind_errors(nb::module_& module);
 void bind_sites(nb::module_& module);

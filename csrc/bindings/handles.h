@@ -36,6 +36,8 @@ struct LedgerHandle {
   std::shared_ptr<backends::Queue> queue(int device);
   // A store needs no memory until there is a pool with some, and no locking until one is on a GPU.
   void back(std::unique_ptr<backends::HostMemory>& memory, int64_t bytes);
+  // Raises if a GPU's kernel has skipped a location out of range.
+  void report_dropped_writes();
 
   core::Ledger books;
   const bool strict;

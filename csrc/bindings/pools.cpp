@@ -24,13 +24,6 @@ StoreHandle::~StoreHandle() {
   std::erase(ledger.stores, this);
 }
 
-void LedgerHandle::back(std::unique_ptr<backends::HostMemory>& memory, int64_t bytes) {
-  for (auto& [device, queue] : queues) {
-    if (!memory) memory = std::make_unique<backends::HostMemory>(bytes);
-    if (queue->driver()) memory->lock(queue->driver());
-  }
-}
-
 namespace {
 
 // Address, then unit, token and head strides, heads, and a head's bytes.

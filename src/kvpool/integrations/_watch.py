@@ -109,7 +109,7 @@ class Watch:
         self.owners: dict[str, Owner] = {}
         self._timeout = _hold_timeout()
         self._absent: dict[str, int] = {}  # for how many steps each has not been listed
-        self._leaked: list[Owner] = []
+        self.leaked: list[Owner] = []
         self._pins: set[Pin] = set()
         self._export_due = math.inf
         if folder := os.environ.get("KVPOOL_WATCH_DIR"):
@@ -123,7 +123,7 @@ class Watch:
         """Opened on first use. While a leak keeps an id, its next user is `id#2`."""
         owner = self.owners.get(id)
         if owner is None:
-            taken = {leak.id for leak in self._leaked}
+            taken = {leak.id for leak in self.leaked}
             names = itertools.chain([id], (f"{id}#{n}" for n in itertools.count(2)))
             name = next(n for n in names if n not in taken and n not in self.owners)
             owner = self.owners[id] = self.ledger.owner(name)
@@ -135,7 +135,7 @@ class Watch:
         if (owner := self.owners.pop(id, None)) is None:
             return
         if owner.leases:
-            self._leaked.append(owner)
+            self.leaked.append(owner)
         owner.close()
 
     def step(self, live: Iterable[str], *, grace: int = 0) -> None:
@@ -146,9 +146,9 @@ class Watch:
         for id, steps in list(self._absent.items()):
             if steps > grace or not self.owners[id].leases:
                 self.finish(id)
-        if self.logging and self._leaked:
+        if self.logging and self.leaked:
             # Each was logged once. Listing it keeps the check from saying so at every step.
-            self.ledger.check([*self.owners.values(), *(o for o in self._leaked if not o.ended)])
+            self.ledger.check([*self.owners.values(), *(o for o in self.leaked if not o.ended)])
         else:
             self.ledger.check()
         if time.monotonic() >= self._export_due:
@@ -180,10 +180,10 @@ class Watch:
             self._export()
         for pin in list(self._pins):
             self.end_hold(pin)
-        for owner in [*self.owners.values(), *self._leaked]:
+        for owner in [*self.owners.values(), *self.leaked]:
             owner.retire("the engine shut down")
         self.owners.clear()
-        self._leaked.clear()
+        self.leaked.clear()
 
     def _export(self) -> None:
         """The scheduler has a process of its own, where nobody could ask its ledger."""

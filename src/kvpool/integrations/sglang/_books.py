@@ -96,7 +96,7 @@ class Books:
         return [lease for lease in owner.leases if lease.pool is pool]
 
     def cleared(self, pool: ShadowPool) -> None:
-        for owner in [*self.watch.owners.values(), *self.watch._leaked]:
+        for owner in [*self.watch.owners.values(), *self.watch.leaked]:
             for lease in self.leases(owner, pool):
                 lease.release()
 

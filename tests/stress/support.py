@@ -1,5 +1,6 @@
 """A small engine on real memory, and a way to run what might crash."""
 
+import ctypes
 import functools
 import gc
 import logging
@@ -96,5 +97,7 @@ def forked(test):
 
 def process_bytes(field):
     """A line of /proc/self/status, such as VmRSS."""
+    # Or what earlier tests freed would stay resident, and be reused without showing.
+    ctypes.CDLL(None).malloc_trim(0)
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) << 10 for line in status if line.startswith(field))

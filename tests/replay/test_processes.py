@@ -25,10 +25,16 @@ def job(device, sizes, trace=CROWD, **options):
     return Job(trace, sizes, device, Clock(20, 1e5), **options)
 
 
+def left_running():
+    """A replay's processes. Other tests keep workers of their own for the whole run."""
+    names = [child.name for child in multiprocessing.active_children()]
+    return [name for name in names if name.startswith(("rank ", "prefill", "decode"))]
+
+
 def assert_clean(summary):
     assert summary.ok, summary
     assert summary.finished + summary.aborted + summary.rejected == summary.requests
-    assert not multiprocessing.active_children()
+    assert not left_running()
 
 
 def test_ranks_that_hear_of_faults_apart_end_requests_as_one_process_does(device):
@@ -100,7 +106,7 @@ def test_killing_one_process_leaves_the_other_clean(victim, options):
     assert summary.aborts["peer_lost"] > 0
     assert summary.finished + summary.aborted == 6
     assert (summary.leaked, summary.violations, summary.wrong_bytes) == (0, 0, 0)
-    assert not multiprocessing.active_children()
+    assert not left_running()
 
 
 @pytest.mark.parametrize(

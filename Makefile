@@ -53,7 +53,7 @@ test-vllm-nixl: engines-wheel
 
 # vLLM's own scheduler tests, on kvpool's schedulers. SOURCE is its unpacked sdist.
 test-vllm-upstream: engines-wheel
-	tools/engines/python vllm -m tools.engines.vllm_rig.upstream "$(SOURCE)"
+	tools/engines/python vllm -m tools.engines.vllm.rig.upstream "$(SOURCE)"
 
 # Random traffic in every set-up of SGLang that the watcher is known to follow.
 soak-sglang: engines-wheel

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import thread_time
 from typing import Any
 
-from tools.engines.vllm_rig.server import Server
+from tools.engines.vllm.rig.server import Server
 
 CASES = {
     "attention": {"model": "attention"},

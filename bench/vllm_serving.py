@@ -16,7 +16,7 @@ from vllm.v1.request import Request
 
 from kvpool._replay.traces import read_trace
 from kvpool._replay.traces.arrival import Arrival
-from tools.engines.vllm_rig.server import BLOCK, Server
+from tools.engines.vllm.rig.server import BLOCK, Server
 
 # A trace, the model, its blocks, the requests, and the target.
 WORK = {

@@ -1,7 +1,7 @@
 import pytest
 
-from tools.engines.vllm_rig.engine import Engine
-from tools.engines.vllm_rig.server import Server
+from tools.engines.vllm.rig.engine import Engine
+from tools.engines.vllm.rig.server import Server
 
 
 @pytest.fixture(autouse=True)

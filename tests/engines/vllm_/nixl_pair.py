@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
-from tools.engines.vllm_rig import models
-from tools.engines.vllm_rig.serve import Served
+from tools.engines.vllm.rig import models
+from tools.engines.vllm.rig.serve import Served
 
 LEASE = 6  # seconds for which the prefill server keeps blocks that nobody fetches
 

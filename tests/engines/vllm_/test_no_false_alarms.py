@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from kvpool._replay.traces import read_trace
-from tools.engines.vllm_rig.server import chats, traced
+from tools.engines.vllm.rig.server import chats, traced
 
 pytestmark = pytest.mark.filterwarnings("error::kvpool.StalledPinWarning")
 

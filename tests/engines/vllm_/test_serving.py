@@ -5,8 +5,8 @@ import random
 import pytest
 from vllm.v1.request import RequestStatus
 
-from tools.engines.vllm_rig.checker import CheckedServer
-from tools.engines.vllm_rig.server import chats
+from tools.engines.vllm.rig.checker import CheckedServer
+from tools.engines.vllm.rig.server import chats
 
 MODELS = [
     *("attention", "latent", "window", "window-only", "wide-and-window"),

@@ -3,7 +3,7 @@
 import pytest
 
 from kvpool._replay.traces import read_trace
-from tools.engines.vllm_rig.server import chats, traced
+from tools.engines.vllm.rig.server import chats, traced
 
 AZURE, MOONCAKE = "azure_conversation.csv", "mooncake_conversation.jsonl"
 

@@ -5,7 +5,7 @@ import pytest
 from vllm.distributed import kv_events
 from vllm.lora.request import LoRARequest
 
-from tools.engines.vllm_rig.server import chats
+from tools.engines.vllm.rig.server import chats
 
 
 class Router:

@@ -8,7 +8,7 @@ import pytest
 from vllm.v1.request import RequestStatus
 
 import kvpool
-from tools.engines.vllm_rig.checker import CheckedServer
+from tools.engines.vllm.rig.checker import CheckedServer
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import pytest
 from vllm.v1 import kv_cache_interface as specs
 
 from kvpool.integrations.vllm import AsyncPoolScheduler, PoolScheduler
-from tools.engines.vllm_rig.server import HEADS, configure, full, mamba
+from tools.engines.vllm.rig.server import HEADS, configure, full, mamba
 
 WATCHER = "name kvpool.integrations.vllm.Scheduler$"
 

@@ -7,8 +7,8 @@ from vllm.v1.core.sched import scheduler as stock
 
 from kvpool._cli import main
 from kvpool.integrations.vllm import Scheduler
-from tools.engines.vllm_rig.connector import SlowConnector
-from tools.engines.vllm_rig.server import Server, configure
+from tools.engines.vllm.rig.connector import SlowConnector
+from tools.engines.vllm.rig.server import Server, configure
 
 
 def test_with_watching_off_nothing_is_hooked(start, monkeypatch):

@@ -4,8 +4,8 @@ import os
 import re
 import sys
 
-from tools.engines.vllm_rig import models
-from tools.engines.vllm_rig.serve import Served
+from tools.engines.vllm.rig import models
+from tools.engines.vllm.rig.serve import Served
 
 FACTS = "Paris is the capital of France. Berlin is the capital of Germany. " * 3
 

@@ -5,8 +5,8 @@ import functools
 import pytest
 import transformers
 
-from tools.engines.vllm_rig import drafts, models
-from tools.engines.vllm_rig.engine import Engine
+from tools.engines.vllm.rig import drafts, models
+from tools.engines.vllm.rig.engine import Engine
 
 COUNT = 36
 TIGHT = {"attention": 16, "latent": 16, "window": 30, "convolution": 28, "mamba2": 26}

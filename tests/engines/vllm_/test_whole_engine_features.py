@@ -5,7 +5,7 @@ import torch
 from vllm.lora.request import LoRARequest
 
 import kvpool
-from tools.engines.vllm_rig import drafts, models
+from tools.engines.vllm.rig import drafts, models
 
 PROMPT = models.text(1, 70)
 schedulings = pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])

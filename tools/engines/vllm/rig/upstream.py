@@ -1,6 +1,6 @@
 """Runs vLLM's own scheduler tests on kvpool's schedulers, offline.
 
-Usage: python -m tools.engines.vllm_rig.upstream SOURCE [--stock] [pytest's options]
+Usage: python -m tools.engines.vllm.rig.upstream SOURCE [--stock] [pytest's options]
 SOURCE is vLLM's unpacked sdist. Each test in `EXCEPTIONS` must fail, and every other must pass.
 """
 
@@ -22,7 +22,7 @@ from vllm.v1.core.sched import async_scheduler, scheduler
 
 from kvpool.integrations import vllm as adapter
 from kvpool.integrations.vllm._serving import scheduler as serving
-from tools.engines.vllm_rig.upstream_exceptions import EXCEPTIONS, NOT_OFFLINE
+from tools.engines.vllm.rig.upstream_exceptions import EXCEPTIONS, NOT_OFFLINE
 
 FILES = {
     "core": "scheduler async_scheduler deferred_block_free mamba_align_chunk_split "

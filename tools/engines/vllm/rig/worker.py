@@ -6,7 +6,7 @@ from vllm.model_executor.models import registry
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from tools.engines.vllm_rig import kernels, state_kernels
+from tools.engines.vllm.rig import kernels, state_kernels
 
 
 class Worker(CPUWorker):

@@ -2,7 +2,7 @@
 
 import torch
 
-from tools.engines.vllm_rig import models
+from tools.engines.vllm.rig import models
 
 COUNT = 3
 LOOK_UP = {"method": "custom_class", "model": f"{__name__}.LookUp", "num_speculative_tokens": COUNT}

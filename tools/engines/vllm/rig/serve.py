@@ -9,7 +9,7 @@ import time
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from tools.engines.vllm_rig import engine, models
+from tools.engines.vllm.rig import engine, models
 
 
 class Served:

@@ -7,7 +7,7 @@ from unittest import mock
 import vllm
 from torch.utils._pytree import tree_leaves
 
-from tools.engines.vllm_rig import models, worker
+from tools.engines.vllm.rig import models, worker
 
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 

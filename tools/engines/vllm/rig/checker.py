@@ -10,7 +10,7 @@ import random
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
-from tools.engines.vllm_rig.server import Server
+from tools.engines.vllm.rig.server import Server
 
 
 class Text:

@@ -1,26 +1,39 @@
 """The whole of vLLM, in this process and on a CPU."""
 
+import copy
 import os
 from collections import Counter, defaultdict
 from unittest import mock
 
 import vllm
 from torch.utils._pytree import tree_leaves
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 from tools.engines.vllm.rig import models, worker
 
-os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 
-OPTIONS = {
+ON_A_CPU = {
     "worker_cls": f"{worker.__name__}.Worker",
     "dtype": "float32",
     "enforce_eager": True,
     "compilation_config": {"custom_ops": ["none"]},
+    "kernel_config": {"enable_jit_warmup": False},
+    "kv_cache_memory_bytes": 1 << 30,
+    "max_model_len": -1,  # the model's own, or as much as fits
+}
+SMALL = {
     "block_size": 16,
     "kv_cache_memory_bytes": 1 << 25,
     "max_model_len": 224,
     "max_num_seqs": 8,
+    "use_tqdm_on_load": False,
     "max_num_batched_tokens": 96,
+}
+SCHEDULERS = {
+    "stock": None,
+    "watched": "kvpool.integrations.vllm.Scheduler",
+    "pool": "kvpool.integrations.vllm.PoolScheduler",
 }
 _no_collections = mock.patch("gc.collect", return_value=0)  # they take four fifths of a start
 
@@ -29,23 +42,33 @@ def greedy(count, **fields):
     return vllm.SamplingParams(temperature=0, max_tokens=count, **{"ignore_eos": True} | fields)
 
 
-class Engine(vllm.LLM):
+class OnCpu(vllm.LLM):
+    def __init__(self, model, **options):
+        for name, default in copy.deepcopy(ON_A_CPU).items():
+            given = options.setdefault(name, default)
+            if isinstance(given, dict):
+                options[name] = default | given
+        with _no_collections:
+            super().__init__(str(model), **options)
+
+
+class Engine(OnCpu):
+    """A small engine for one of `models`, which a test can step and look into."""
+
     def __init__(self, model="attention", *, kind="pool", overlap=False, blocks=None, **options):
         """`kind` is "stock", "watched" or "pool"."""
-        name = f"kvpool.integrations.vllm.{'Async' * overlap}{'Pool' * (kind == 'pool')}Scheduler"
-        with _no_collections:
-            super().__init__(
-                models.path(model),
-                scheduler_cls=None if kind == "stock" else name,
-                async_scheduling=overlap,
-                num_gpu_blocks_override=blocks,
-                disable_log_stats=False,
-                **OPTIONS | {"skip_tokenizer_init": True, "enable_prefix_caching": True} | options,
-            )
+        super().__init__(
+            models.path(model),
+            scheduler_cls=SCHEDULERS[kind],
+            async_scheduling=overlap,
+            num_gpu_blocks_override=blocks,
+            disable_log_stats=False,
+            **SMALL | {"skip_tokenizer_init": True, "enable_prefix_caching": True} | options,
+        )
         self.kind, self.client = kind, self.llm_engine.engine_core
         self.core = self.client.engine_core
         self.scheduler = self.core.scheduler
-        assert self.core.batch_queue_size == 1 + overlap
+        assert isinstance(self.scheduler, AsyncScheduler) == overlap
         self.counts, make_stats = Counter(), self.scheduler.make_stats
         self.scheduler.make_stats = lambda *args, **kwargs: self._count(make_stats(*args, **kwargs))
         self.tokens, self.endings = defaultdict(list), {}

@@ -53,6 +53,7 @@ _CONFIGS = {
         | {"num_local_experts": 0, "shared_intermediate_size": WIDTH, "attention_multiplier": 0.2},
     ),
 }
+transformers.logging.disable_progress_bar()
 _folder = tempfile.TemporaryDirectory()
 
 

@@ -22,7 +22,7 @@ class Served:
         command = [sys.executable, "-m", __name__, "serve", models.path(model)]
         # Without a timeout, vLLM kills its engine core at once.
         options |= {"host": "127.0.0.1", "port": port, "shutdown_timeout": 240}
-        for name, value in (engine.OPTIONS | options).items():
+        for name, value in (engine.ON_A_CPU | engine.SMALL | options).items():
             command.append(f"--{'no-' * (value is False)}{name.replace('_', '-')}")
             if not isinstance(value, bool):
                 command.append(value if isinstance(value, str) else json.dumps(value))

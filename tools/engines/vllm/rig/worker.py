@@ -4,39 +4,20 @@ from types import SimpleNamespace
 
 from vllm.model_executor.models import registry
 from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import Platform
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from tools.engines.vllm.rig import kernels, state_kernels
+from tools.engines.vllm.rig import kernels, quick_triton, state_kernels
 
 
 class Worker(CPUWorker):
     def __init__(self, *args, **kwargs):
         kernels.install()
         state_kernels.install()
+        quick_triton.install()
         super().__init__(*args, **kwargs)
         if self.vllm_config.kv_transfer_config:
             _without_nixls_telemetry()
-
-    def init_device(self):
-        super().init_device()
-        if self.scheduler_config.async_scheduling:
-            _copy_counts_late(self.model_runner)
-
-
-def _copy_counts_late(runner):
-    """The runner expects the counts of accepted drafts to arrive from a GPU after it has reordered
-    its rows. On a CPU they are there before, and would be reordered twice."""
-    update = runner._update_states
-
-    def update_states(plan):
-        counts = runner.input_batch.num_accepted_tokens_cpu
-        arriving = counts.copy()
-        result = update(plan)
-        if runner.input_batch.prev_req_id_to_index:  # or it goes by the new rows
-            counts[:] = arriving
-        return result
-
-    runner._update_states = update_states
 
 
 def _without_nixls_telemetry():
@@ -47,15 +28,28 @@ def _without_nixls_telemetry():
     nixl.nixl_agent.get_xfer_telemetry = lambda *_: made_up
 
 
-def _as_on_a_gpu(config, check=CpuPlatform.check_and_update_config):
+def _is_ours(config):
+    return config.parallel_config.worker_cls == f"{__name__}.Worker"
+
+
+def _settings_as_on_a_gpu(config, check=CpuPlatform.check_and_update_config):
     """A CPU would lose async scheduling and, with latent attention, chunks and the prefix cache."""
     scheduling, cache = config.scheduler_config, config.cache_config
     kept = dict(vars(scheduling)), cache.enable_prefix_caching
     check(config)
-    if config.parallel_config.worker_cls == f"{__name__}.Worker":
+    if _is_ours(config):
         vars(scheduling).update(kept[0])
         cache.enable_prefix_caching = kept[1]
 
 
-CpuPlatform.check_and_update_config = staticmethod(_as_on_a_gpu)
+def _blocks_as_on_a_gpu(platform, config, on_a_cpu=CpuPlatform.update_block_size_for_backend):
+    """vLLM's choice for every other platform. A CPU's own kernels want blocks of 128."""
+    if _is_ours(config):
+        Platform.update_block_size_for_backend.__func__(platform, config)
+    else:
+        on_a_cpu(config)
+
+
+CpuPlatform.check_and_update_config = staticmethod(_settings_as_on_a_gpu)
+CpuPlatform.update_block_size_for_backend = classmethod(_blocks_as_on_a_gpu)
 registry._run_in_subprocess = lambda inspect: inspect()  # spares an import of vLLM for each model

@@ -21,7 +21,7 @@ def serve(model, folder, number, overlap):
             "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(8300 + number),
         },
-        scheduler_cls=f"kvpool.integrations.vllm.{'Async' * overlap}PoolScheduler",
+        scheduler_cls="kvpool.integrations.vllm.PoolScheduler",
         async_scheduling=overlap,
         skip_tokenizer_init=True,
         enable_prefix_caching=True,
@@ -35,48 +35,67 @@ def serve(model, folder, number, overlap):
     )
 
 
+class Pair:
+    def __init__(self, model, prefill, decode):
+        self.model, self.prefill, self.decode = model, prefill, decode
+
+    def offer(self, prompt):
+        reply = self.prefill.complete(prompt, 1, kv_transfer_params={"do_remote_decode": True})
+        return reply.json()["kv_transfer_params"]
+
+    def answers_rightly(self, prompt, count=20, **changes):
+        offered = self.offer(prompt) | changes
+        fields = {"kv_transfer_params": offered, "ignore_eos": True, "return_token_ids": True}
+        (choice,) = self.decode.complete(prompt, count, **fields).json()["choices"]
+        return choice["token_ids"] == models.answer(self.model, prompt, count)
+
+
+def wait_until_free(*servers):
+    for server in servers:
+        server.wait_until(lambda server=server: server.metric("vllm:kv_cache_usage_perc") == 0)
+
+
+@contextlib.contextmanager
+def started(model, folder, overlap):
+    """Both sides must end with clean books."""
+    with (
+        serve(model, folder / "prefill", 0, overlap) as prefill,
+        serve(model, folder / "decode", 1, overlap) as decode,
+    ):
+        for server in prefill, decode:
+            server.wait_until_up()
+        yield Pair(model, prefill, decode)
+        wait_until_free(prefill, decode)
+        for server in prefill, decode:
+            books = server.stop()
+            assert (books["violation_counts"], books["holders"]) == ({}, [])
+
+
 @pytest.mark.parametrize(
     ("model", "overlap"), [("attention", True), ("window", False), ("mamba2", True)]
 )
 def test_kv_crosses_and_both_sides_end_with_clean_books(tmp_path, model, overlap):
-    with contextlib.ExitStack() as stack:
-        prefill, decode = servers = [
-            stack.enter_context(serve(model, tmp_path / role, number, overlap))
-            for number, role in enumerate(["prefill", "decode"])
-        ]
-        for server in servers:
-            server.wait_until_up()
-
-        def offer(prompt):
-            reply = prefill.complete(prompt, 1, kv_transfer_params={"do_remote_decode": True})
-            return reply.json()["kv_transfer_params"]
-
-        def answers_rightly(prompt, offered):
-            fields = {"kv_transfer_params": offered, "ignore_eos": True, "return_token_ids": True}
-            (choice,) = decode.complete(prompt, 20, **fields).json()["choices"]
-            return choice["token_ids"] == models.answer(model, prompt, 20)
-
-        def wait_until_free(server):
-            server.wait_until(lambda: server.metric("kv_cache_usage_perc") == 0)
-
-        shared = models.text(0, 70)
+    with started(model, tmp_path, overlap) as pair:
+        decode, shared = pair.decode, models.text(0, 70)
         for prompt in shared, shared + models.text(1, 26), shared, models.text(2, 5):
-            assert answers_rightly(prompt, offer(prompt))
-        assert decode.metric("external_prefix_cache_hits_total") >= 70
+            assert pair.answers_rightly(prompt)
+        assert decode.metric("vllm:external_prefix_cache_hits_total") >= 70
         # What was loaded is cached, but a state from inside a block is no checkpoint.
-        assert (decode.metric("prefix_cache_hits_total") >= 64) == (model != "mamba2")
-        assert decode.metric("nixl_num_failed_transfers_total") == 0
-        for server in servers:
-            wait_until_free(server)
+        assert (decode.metric("vllm:prefix_cache_hits_total") >= 64) == (model != "mamba2")
+        assert decode.metric("vllm:nixl_num_failed_transfers_total") == 0
+        wait_until_free(pair.prefill, decode)
 
-        prompt = models.text(3, 70)
-        offered = offer(prompt) | {"remote_engine_id": "gone", "remote_port": 8309}
-        assert answers_rightly(prompt, offered)  # the load fails, and it is computed here
-        assert decode.metric("nixl_num_failed_transfers_total") > 0
-        wait_until_free(decode)
-        prefill.complete(shared, 1)
-        wait_until_free(prefill)
+        # The load fails, and the prompt is computed here.
+        assert pair.answers_rightly(models.text(3, 70), remote_engine_id="gone", remote_port=8309)
+        assert decode.metric("vllm:nixl_num_failed_transfers_total") > 0
+        pair.prefill.complete(shared, 1)  # a step, in which it sees that the lease has run out
 
-        for server in servers:
-            books = server.stop()
-            assert (books["violation_counts"], books["holders"]) == ({}, [])
+
+def test_a_loaded_prompts_last_token_finds_its_window_at_every_length(tmp_path):
+    """It is computed again, and its window starts a token before that of the token after it."""
+    lengths = range(64, 80)
+    with started("window", tmp_path, overlap=True) as pair:
+        assert [n for n in lengths if not pair.answers_rightly(models.text(n, n), 4)] == []
+        loaded = pair.decode.metric("vllm:external_prefix_cache_hits_total")
+        assert loaded >= sum(lengths) - len(lengths)
+        assert pair.decode.metric("vllm:nixl_num_failed_transfers_total") == 0

@@ -12,6 +12,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from tools.engines.vllm.rig import models, worker
 
 os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # or each rank needs a NUMA node
 
 ON_A_CPU = {
     "worker_cls": f"{worker.__name__}.Worker",
@@ -71,12 +72,18 @@ class Engine(OnCpu):
         assert isinstance(self.scheduler, AsyncScheduler) == overlap
         self.counts, make_stats = Counter(), self.scheduler.make_stats
         self.scheduler.make_stats = lambda *args, **kwargs: self._count(make_stats(*args, **kwargs))
+        preempt = self.scheduler._preempt_request
+
+        def counting(*args, **kwargs):
+            self.counts.update(preemptions=1)
+            return preempt(*args, **kwargs)
+
+        self.scheduler._preempt_request = counting
         self.tokens, self.endings = defaultdict(list), {}
 
     def _count(self, stats):
-        cache, drafts = stats.prefix_cache_stats, stats.spec_decoding_stats
-        self.counts.update(hits=cache.hits, preemptions=cache.preempted_requests)
-        if drafts:
+        self.counts.update(hits=stats.prefix_cache_stats.hits)
+        if drafts := stats.spec_decoding_stats:
             self.counts.update(drafts=drafts.num_draft_tokens, accepted=drafts.num_accepted_tokens)
         return stats
 

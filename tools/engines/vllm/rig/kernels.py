@@ -5,7 +5,9 @@ import itertools
 
 import torch
 from vllm import _cpu_ops as ops
+from vllm.model_executor.layers.attention.mla_attention import QueryLenSupport
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, MultipleOf
+from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend, CPUMLAImpl
 
 
 def _attend(query, keys, values, scale, visible=None, softcap=0, sinks=None):
@@ -67,12 +69,28 @@ def paged_attention(*, query, key_cache, value_cache, output, query_start_loc, s
         )
 
 
-def latent_attention(out, query, cache, scale, tables, lengths):
-    size = cache.shape[1]
-    for row, length in enumerate(lengths.tolist()):
-        context = torch.arange(length)
-        latent = cache[_blocks(tables[row], context, size), context % size, None]
-        out[row] = _attend(query[row, None], latent, latent[..., : out.shape[-1]], scale)
+def latent_attention(impl, query, cache, batch, layer):
+    """Decoding, drafts included, as in FlashAttention. A CPU would take drafts for a prefill, whose
+    length is known too late under async scheduling."""
+    query, size, rows = torch.cat(query, -1), cache.shape[1], []
+    for table, length, count in zip(
+        batch.decode.block_table,
+        batch.decode.seq_lens.tolist(),
+        batch.query_start_loc.diff().tolist(),
+        strict=False,
+    ):
+        context, own, query = torch.arange(length), query[:count], query[count:]
+        latent = cache[_blocks(table, context, size), context % size, None]
+        values, visible = latent[..., : impl.kv_lora_rank], context <= context[-count:, None]
+        rows.append(_attend(own, latent, values, impl.scale, visible))
+    return torch.cat(rows), None
+
+
+def gather_latents(*, src_cache, dst, block_table, starts, cu_seq_lens):
+    size, spans = src_cache.shape[1], itertools.pairwise(cu_seq_lens.tolist())
+    for table, first, (start, end) in zip(block_table, starts, spans, strict=False):
+        context = first + torch.arange(end - start)
+        dst[start:end] = src_cache[_blocks(table, context, size), context % size]
 
 
 def block_sizes(kv_cache_spec=None):
@@ -82,8 +100,12 @@ def block_sizes(kv_cache_spec=None):
 def install():
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.compute_slot_mapping_kernel_impl = map_slots
+    for name in "gelu_quick", "gelu_new", "gelu_fast":  # looked up, but the torch ones are used
+        setattr(torch.ops._C, name, None)
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = store
     ops.cpu_attention_with_kv_cache = paged_attention
-    ops.mla_decode_kvcache_cpu = latent_attention
+    ops.gather_mla_context_cache_cpu = gather_latents
+    CPUMLAImpl.forward_mqa = latent_attention
+    CPUMLABackend.get_builder_cls().query_len_support = QueryLenSupport.VARLEN
     CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(block_sizes)

@@ -1,18 +1,20 @@
 """Tiny random models, whose every token changes with anything in their context."""
 
+import copy
 import functools
 import json
 import random
 import tempfile
 from pathlib import Path
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import save_file
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY, WIDTH = 256, 64
-_SHAPE = {
+SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": WIDTH,
     "intermediate_size": WIDTH,
@@ -52,7 +54,24 @@ _CONFIGS = {
         | {"mamba_n_heads": 2, "mamba_d_state": 4, "mamba_expand": 1, "mamba_chunk_size": 16}
         | {"num_local_experts": 0, "shared_intermediate_size": WIDTH, "attention_multiplier": 0.2},
     ),
+    "chunks": (
+        "llama4_text",
+        {"head_dim": 32, "attention_chunk_size": 32, "no_rope_layers": [1, 0]}
+        | {"interleave_moe_layer_step": 3, "intermediate_size_mlp": WIDTH},
+    ),
+    "states only": (
+        "mamba2",
+        {"num_heads": 2, "head_dim": 32, "state_size": 4, "expand": 1, "n_groups": 1}
+        | {"chunk_size": 16},
+    ),
 }
+for _name, _change in {
+    # vLLM cannot start a hybrid with a pipeline stage that has no states.
+    "mamba2 twice": {"num_hidden_layers": 4, "layer_types": ["mamba", "attention"] * 2},
+    "mamba2 wide": {"hidden_size": 2 * WIDTH, "num_attention_heads": 4, "num_key_value_heads": 4},
+}.items():
+    _CONFIGS[_name] = _CONFIGS["mamba2"][0], _CONFIGS["mamba2"][1] | _change
+_ADAPTED = "model.layers.0.self_attn.k_proj"
 transformers.logging.disable_progress_bar()
 _folder = tempfile.TemporaryDirectory()
 
@@ -65,7 +84,7 @@ def reference(name):
     kind, shape = _CONFIGS[name]
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(kind, **_SHAPE | shape)
+        transformers.AutoConfig.for_model(kind, **SHAPE | shape)
     ).requires_grad_(False)
     for key, weight in model.named_parameters():
         if key.endswith("A_log"):
@@ -77,7 +96,8 @@ def reference(name):
 
 @functools.cache
 def path(name):
-    if name == SMOL:
+    """Any name but those of the tiny models is a folder already, or a name on the hub."""
+    if name not in _CONFIGS:
         return name
     reference(name).save_pretrained(folder := f"{_folder.name}/{name}")
     return folder
@@ -88,28 +108,68 @@ def eagle_head(layers=2):
     """The attention model again. It misses only the first token, so most of its drafts hold."""
     model, folder = reference("attention"), Path(_folder.name, f"eagle-{layers}")
     transformers.LlamaConfig(
-        **_SHAPE | {"num_hidden_layers": layers}, architectures=["LlamaForCausalLM"]
+        **SHAPE | {"num_hidden_layers": layers}, architectures=["LlamaForCausalLM"]
     ).save_pretrained(folder)
-    weights = model.model.layers[:layers].state_dict(prefix="layers.")
-    del weights["layers.0.input_layernorm.weight"]
-    save_file(weights | {"fc.weight": torch.eye(WIDTH, 2 * WIDTH)}, folder / "model.safetensors")
+    _save_head(model.model.layers[:layers], folder)
     return str(folder)
+
+
+@functools.cache
+def windowed_eagle_head(heads, size):
+    """For "mamba2 wide". Its KV heads, against that model's four of 32, decide the block sizes."""
+    folder = Path(_folder.name, f"eagle-window-{heads}-{size}")
+    shape = SHAPE | {"num_hidden_layers": 1, "hidden_size": 2 * WIDTH, "head_dim": size}
+    shape |= {"num_attention_heads": heads, "num_key_value_heads": heads}
+    config = transformers.LlamaConfig(**shape, architectures=["LlamaForCausalLM"])
+    torch.manual_seed(1)
+    _save_head(transformers.LlamaModel(config).layers, folder)
+    window = {"layer_types": ["sliding_attention"], "sliding_window": 48, "target_layer_count": 2}
+    (folder / "config.json").write_text(json.dumps(config.to_diff_dict() | window))
+    return str(folder)
+
+
+def _save_head(layers, folder):
+    folder.mkdir(exist_ok=True)
+    weights = layers.state_dict(prefix="layers.")
+    width = len(weights.pop("layers.0.input_layernorm.weight"))
+    save_file(weights | {"fc.weight": torch.eye(width, 2 * width)}, folder / "model.safetensors")
+
+
+def _adapter(seed):
+    draw = torch.Generator().manual_seed(seed)
+    return torch.randn(8, WIDTH, generator=draw), torch.randn(WIDTH // 2, 8, generator=draw)
 
 
 def adapter(seed):
     """A LoRA for the attention model, which changes its keys."""
-    folder, draw = Path(_folder.name, f"adapter-{seed}"), torch.Generator().manual_seed(seed)
+    folder = Path(_folder.name, f"adapter-{seed}")
     folder.mkdir(exist_ok=True)
     config = {"r": 8, "lora_alpha": 8, "target_modules": ["k_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     weights = {
-        f"base_model.model.model.layers.0.self_attn.k_proj.lora_{side}.weight": torch.randn(
-            shape, generator=draw
-        )
-        for side, shape in {"A": (8, WIDTH), "B": (WIDTH // 2, 8)}.items()
+        f"base_model.model.{_ADAPTED}.lora_{side}.weight": weight
+        for side, weight in zip("AB", _adapter(seed), strict=True)
     }
     save_file(weights, folder / "adapter_model.safetensors")
     return str(folder)
+
+
+def adapted(seed):
+    """The attention model in transformers, with that LoRA merged into it."""
+    model, (a, b) = copy.deepcopy(reference("attention")), _adapter(seed)
+    model.get_submodule(_ADAPTED).weight += b @ a
+    return model
+
+
+def tokenizer(*special):
+    """Token 7 is the word "w7". The special ones come last."""
+    words = [*(f"w{token}" for token in range(VOCABULARY - len(special))), *special]
+    ids = {word: token for token, word in enumerate(words)}
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, "w0"))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=splitter, additional_special_tokens=list(special)
+    )
 
 
 def text(seed, length):

@@ -92,6 +92,15 @@ class Language:
     def multiple_of(x, _):
         return x
 
+    def static_assert(condition):
+        assert condition
+
+    def interleave(x, y):
+        return np.stack([x, y], -1).reshape(*x.shape[:-1], -1)
+
+    def mul(x, y, sanitize_overflow=True):
+        return x * y
+
     def rand(seed, offset):
         """Uniform, and fixed by its arguments, but not Triton's numbers."""
         draw = np.vectorize(lambda *key: np.random.default_rng(np.uint64(key)).random())
@@ -167,7 +176,7 @@ class _AsPython(ast.NodeTransformer):
 
 @functools.cache
 def _translated(function):
-    """The kernel as a Python function, or None if it or one that it calls says too much."""
+    """The kernel as a Python function, or None if it or a callee needs more than `Language`."""
     if not function.__module__.startswith("vllm.v1.worker."):
         return None
     tree = _AsPython().visit(ast.parse(textwrap.dedent(inspect.getsource(function))))
@@ -199,10 +208,10 @@ def _run(kernel, *args, grid, warmup, _slowly=InterpretedFunction.run, **kwargs)
     known = all(each.dtype in _TYPES for each in given.values() if isinstance(each, torch.Tensor))
     if warmup or not known or not (program := _translated(kernel.fn)):
         return _slowly(kernel, *args, grid=grid, warmup=warmup, **kwargs)
-    _launch.grid = (*(grid(given) if callable(grid) else grid), 1, 1)[:3]
+    _launch.grid = grid = (*(grid(given) if callable(grid) else grid), 1, 1)[:3]
     given = {name: _argument(value) for name, value in given.items()}
     with np.errstate(all="ignore"):
-        for _launch.program in itertools.product(*(Language.arange(0, n) for n in _launch.grid)):
+        for _launch.program in itertools.product(*(Language.arange(0, n) for n in grid)):
             program(**given)
 
 

@@ -73,11 +73,16 @@ class Served:
     def complete(self, prompt, count, **fields):
         return self.post("v1/completions", prompt=prompt, max_tokens=count, temperature=0, **fields)
 
-    def metric(self, name):
+    def metric(self, name, **labels):
+        """The sum of its series with those labels, or None if there is none."""
         text = self.http.get(f"{self.url}/metrics", timeout=60).text
-        samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
-        (value,) = [sample.value for sample in samples if sample.name == f"vllm:{name}"]
-        return value
+        values = [
+            sample.value
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        ]
+        return sum(values) if values else None
 
     def stop(self):
         """As a supervisor would. Gives the snapshot that its scheduler leaves as it shuts down."""

@@ -1,6 +1,8 @@
 """Importing this lets the whole of vLLM run on any CPU, with `--worker-cls` naming `Worker`."""
 
-from types import SimpleNamespace
+import importlib.util
+import sys
+from types import ModuleType, SimpleNamespace
 
 from vllm.model_executor.models import registry
 from vllm.platforms.cpu import CpuPlatform
@@ -28,6 +30,14 @@ def _without_nixls_telemetry():
     nixl.nixl_agent.get_xfer_telemetry = lambda *_: made_up
 
 
+def _without_pixtral():
+    """LLaVA imports it, and it imports torchvision, whose wheel loads only beside a GPU's torch."""
+    absent = ModuleType("vllm.model_executor.models.pixtral")
+    for name in "HFEncoderInfo", "HFVisionModel", "VisionConfig":
+        setattr(absent, f"Pixtral{name}", type("Absent", (), {}))
+    sys.modules[absent.__name__] = absent
+
+
 def _is_ours(config):
     return config.parallel_config.worker_cls == f"{__name__}.Worker"
 
@@ -53,3 +63,5 @@ def _blocks_as_on_a_gpu(platform, config, on_a_cpu=CpuPlatform.update_block_size
 CpuPlatform.check_and_update_config = staticmethod(_settings_as_on_a_gpu)
 CpuPlatform.update_block_size_for_backend = classmethod(_blocks_as_on_a_gpu)
 registry._run_in_subprocess = lambda inspect: inspect()  # spares an import of vLLM for each model
+if not importlib.util.find_spec("torchvision"):
+    _without_pixtral()

@@ -20,7 +20,7 @@ def test_vllms_kernels_do_in_numpy_what_they_do_in_tritons_interpreter(
 ):
     def answers():
         server = engine("mamba2", kind="stock", speculative_config=drafter and dict(drafter))
-        sampling = vllm.SamplingParams(temperature=temperature, seed=1, max_tokens=6)
+        sampling = vllm.SamplingParams(temperature=temperature, top_p=0.9, seed=1, max_tokens=6)
         prompts = [models.text(1, 29), models.text(2, 13)] * 2
         return [each.outputs[0].token_ids for each in server.generate(prompts, sampling)]
 
@@ -29,7 +29,7 @@ def test_vllms_kernels_do_in_numpy_what_they_do_in_tritons_interpreter(
     assert answers() == quick
 
 
-@pytest.mark.parametrize("model", ["attention", "latent", "window", "chunks", "mamba2"])
+@pytest.mark.parametrize("model", ["attention", "latent", "window", "chunks", "experts", "mamba2"])
 def test_a_hit_on_wrong_kv_changes_a_tiny_models_tokens(engine, model):
     server, prompt = engine(model, kind="stock"), models.text(1, 70)
     assert models.is_greedy(model, prompt, *server.answer([prompt], 8))

@@ -8,6 +8,7 @@ from vllm import _cpu_ops as ops
 from vllm.model_executor.layers.attention.mla_attention import QueryLenSupport
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, MultipleOf
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend, CPUMLAImpl
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 
 def _attend(query, keys, values, scale, visible=None, softcap=0, sinks=None):
@@ -102,6 +103,7 @@ def install():
     torch.ops._C.compute_slot_mapping_kernel_impl = map_slots
     for name in "gelu_quick", "gelu_new", "gelu_fast":  # looked up, but the torch ones are used
         setattr(torch.ops._C, name, None)
+    torch.ops._C.cpu_topk_topp_exact = lambda x, k, p: x.copy_(apply_top_k_top_p_pytorch(x, k, p))
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = store
     ops.cpu_attention_with_kv_cache = paged_attention

@@ -59,6 +59,11 @@ _CONFIGS = {
         {"head_dim": 32, "attention_chunk_size": 32, "no_rope_layers": [1, 0]}
         | {"interleave_moe_layer_step": 3, "intermediate_size_mlp": WIDTH},
     ),
+    "experts": (
+        "gpt_oss",
+        {"head_dim": 32, "sliding_window": 24, "num_local_experts": 4, "num_experts_per_tok": 2}
+        | {"max_position_embeddings": 131072},
+    ),
     "states only": (
         "mamba2",
         {"num_heads": 2, "head_dim": 32, "state_size": 4, "expand": 1, "n_groups": 1}

@@ -9,13 +9,14 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from tools.engines.vllm.rig import kernels, quick_triton, state_kernels
+from tools.engines.vllm.rig import experts, kernels, quick_triton, state_kernels
 
 
 class Worker(CPUWorker):
     def __init__(self, *args, **kwargs):
         kernels.install()
         state_kernels.install()
+        experts.install()
         quick_triton.install()
         super().__init__(*args, **kwargs)
         if self.vllm_config.kv_transfer_config:

@@ -6,7 +6,7 @@ NATIVE := CMakeLists.txt $(shell find csrc bench/native -type f)
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cpp' '*.cu')
 
-.PHONY: setup demo test test-strict test-cpp test-engines test-vllm-nixl test-vllm-upstream soak-sglang test-packaging lint format bench bench-vllm bench-kernels engines engines-wheel gpu-check clean
+.PHONY: setup demo test test-strict test-cpp test-engines test-vllm-nixl test-vllm-upstream vllm-contract soak-sglang test-packaging lint format bench bench-vllm bench-kernels engines engines-wheel gpu-check clean
 
 setup: $(VENV)/.built
 
@@ -54,6 +54,10 @@ test-vllm-nixl: engines-wheel
 # vLLM's own scheduler tests, on kvpool's schedulers. SOURCE is its unpacked sdist.
 test-vllm-upstream: engines-wheel
 	tools/engines/python vllm -m tools.engines.vllm.rig.upstream "$(SOURCE)"
+
+# What has moved in a release of vLLM: the newest, or VERSION, which may be a source folder too.
+vllm-contract:
+	$(PYTHON) -m tools.engines.vllm.contract $(VERSION)
 
 # Random traffic in every set-up of SGLang that the watcher is known to follow.
 soak-sglang: engines-wheel

@@ -10,26 +10,28 @@ from pathlib import Path
 from time import thread_time
 from typing import Any
 
+from vllm.envs import enable_envs_cache
 from vllm.sampling_params import SamplingParams
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
+from vllm.v1.token_buffer import TokenBuffer
 
 from kvpool._replay.traces import read_trace
 from kvpool._replay.traces.arrival import Arrival
-from tools.engines.vllm.rig.server import BLOCK, Server
+from tools.engines.vllm.rig.server import Server
 
-# A trace, the model, its blocks, the requests, and the target.
+# A trace, the model, its blocks and the requests.
 WORK = {
-    "Azure": ("azure_conversation.csv", "attention", 1 << 16, 2000, 1.9),
-    "Mooncake": ("mooncake_conversation.jsonl", "attention", 1 << 19, 1500, 2.4),
-    "Azure, 3 state groups": ("azure_conversation.csv", "3 states", 1 << 13, 2000, 3.0),
-    "Azure, 5 window groups": ("azure_conversation.csv", "5 windows", 1 << 18, 2000, 3.0),
+    "Azure": ("azure_conversation.csv", "attention", 1 << 16, 2000),
+    "Mooncake": ("mooncake_conversation.jsonl", "attention", 1 << 19, 1500),
+    "Azure, 3 state groups": ("azure_conversation.csv", "3 states", 1 << 13, 2000),
+    "Azure, 5 window groups": ("azure_conversation.csv", "5 windows", 1 << 18, 2000),
 }
 BUSY, TURN = 240, 10  # steps with that many requests are timed, so many in a row for each server
-VOCABULARY = list(range(1000, 51000))  # as from a tokenizer, the ints are not all one object
+VOCABULARY = list(range(1000, 51000))
 
 
-def prompts(arrivals: list[Arrival]) -> Iterator[tuple[list[int], int]]:
+def prompts(arrivals: list[Arrival]) -> Iterator[tuple[TokenBuffer, int]]:
     for number, arrival in enumerate(arrivals):
         prompt: list[int] = []
         for id in [*arrival.blocks, *range(-number * 256 - 1, -number * 256 - 256, -1)]:
@@ -40,49 +42,14 @@ def prompts(arrivals: list[Arrival]) -> Iterator[tuple[list[int], int]]:
                 60_000 + id // 50_000,
                 *VOCABULARY[(at := id % 40_000) : at + 510],
             ]
-        yield prompt[: arrival.prompt], max(arrival.output_tokens, 1)
-
-
-def return_early(manager: Any) -> None:
-    """The control: stock, but with nothing done while a step stays inside its blocks."""
-    allocate, cache = manager.allocate_slots, manager.cache_blocks
-    (group,), room, cached = manager.coordinator.single_type_managers, {}, {}
-
-    class Nothing:
-        def get_block_ids(self, allow_none: bool = False) -> None:
-            return None
-
-    nothing = Nothing()
-
-    def note(id: str) -> None:
-        cached[id] = (group.num_cached_block.get(id, 0) + 1) * BLOCK - 1
-        room[id] = min(len(group.req_to_blocks[id]) * BLOCK, cached[id])
-
-    def allocate_slots(
-        request: Any, new: int, num_lookahead_tokens: int = 0, **admission: Any
-    ) -> Any:
-        if not admission and request.num_computed_tokens + new <= room[request.request_id]:
-            return nothing
-        blocks = allocate(request, new, num_lookahead_tokens=num_lookahead_tokens, **admission)
-        note(request.request_id)
-        return blocks
-
-    def cache_blocks(request: Any, tokens: int) -> None:
-        if tokens > cached[request.request_id]:
-            cache(request, tokens)
-            note(request.request_id)
-
-    manager.allocate_slots, manager.cache_blocks = allocate_slots, cache_blocks
+        yield TokenBuffer(prompt[: arrival.prompt]), max(arrival.output_tokens, 1)
 
 
 class Timed:
     """Keeps 288 requests in an async scheduler, and counts the CPU time of each busy step."""
 
     def __init__(self, kind: str, model: str, blocks: int, arrivals: list[Arrival]) -> None:
-        named = "pool" if kind == "kvpool" else "stock"
-        self.server = Server(model, kind=named, overlap=True, blocks=blocks, budget=8192)
-        if kind == "control":
-            return_early(self.server.manager)
+        self.server = Server(model, kind=kind, overlap=True, blocks=blocks, budget=8192)
         self.work, self.in_flight = enumerate(prompts(arrivals)), deque[tuple[Any, Any]]()
         self.has_work = True
 
@@ -92,20 +59,19 @@ class Timed:
             if (item := next(self.work, None)) is None:
                 self.has_work = False
                 return None
-            sampling = SamplingParams(max_tokens=item[1][1], ignore_eos=True)
+            number, (prompt, outputs) = item
+            given = str(number), prompt, SamplingParams(max_tokens=outputs, ignore_eos=True), None
+            hasher = self.server.hasher
+            hashes = Request(*given, block_hasher=hasher).block_hashes  # the front end's work
             seconds -= thread_time()
-            scheduler.add_request(
-                Request(str(item[0]), item[1][0], sampling, None, block_hasher=self.server.hasher)
-            )
+            scheduler.add_request(Request(*given, block_hasher=hasher, block_hashes=hashes))
             seconds += thread_time()
         seconds -= thread_time()
         plan = scheduler.schedule()
         seconds += thread_time()
         ids = list(plan.num_scheduled_tokens)
         tokens = [[] if scheduler.requests[id].is_prefill_chunk else [int(id)] for id in ids]
-        self.in_flight.append(
-            (plan, ModelRunnerOutput(ids, {id: n for n, id in enumerate(ids)}, tokens))
-        )
+        self.in_flight.append((plan, ModelRunnerOutput(ids, tokens)))
         while len(self.in_flight) > bool(ids):
             result = self.in_flight.popleft()
             seconds -= thread_time()
@@ -116,7 +82,7 @@ class Timed:
 
 def compare(model: str, blocks: int, arrivals: list[Arrival]) -> dict[str, float]:
     """Each one's mean time for a busy step. They take turns, so that all meet the same machine."""
-    kinds = ["stock", "kvpool", *["control"] * (model == "attention")]
+    kinds = "stock", "pool"
     servers = {kind: Timed(kind, model, blocks, arrivals) for kind in kinds}
     times: dict[str, list[float]] = {kind: [] for kind in kinds}
     gc.collect()
@@ -141,11 +107,13 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK), metavar="WORK")
     parser.add_argument("--requests", type=int, help="at most this many of each trace")
     args = parser.parse_args()
-    print("Thread CPU time of schedule, update_from_output and making requests; no model runs.\n")
-    print("| Work | Stock, a step | kvpool | Ratio | Target | Stock with an early return |")
-    print("|---|--:|--:|--:|--:|--:|")
+    enable_envs_cache()  # as the engine core does
+    print("Thread CPU time of schedule, update_from_output and making requests.")
+    print("No model runs, and prompts come hashed, as from a front end.\n")
+    print("| Work | Stock, a step | kvpool | Ratio |")
+    print("|---|--:|--:|--:|")
     for name in args.only:
-        file, model, blocks, count, target = WORK[name]
+        file, model, blocks, count = WORK[name]
         count = min(count, args.requests or count)
         if args.traces:
             arrivals = read_trace(args.traces / file, count)
@@ -154,10 +122,9 @@ def main() -> None:
         else:
             name, arrivals = name.replace("Azure", "Generated"), generated(count)
         mean = compare(model, blocks, arrivals)
-        control = f"{mean['stock'] / mean['control']:.2f}x" if "control" in mean else ""
         print(
-            f"| {name} | {mean['stock'] * 1e6:.0f} us | {mean['kvpool'] * 1e6:.0f} us "
-            f"| {mean['stock'] / mean['kvpool']:.2f}x | {target}x | {control} |",
+            f"| {name} | {mean['stock'] * 1e6:.0f} us | {mean['pool'] * 1e6:.0f} us "
+            f"| {mean['stock'] / mean['pool']:.2f}x |",
             flush=True,
         )
 

@@ -37,7 +37,7 @@ LAYERS = [
     "_replay.verifier _replay.builtin",
     "_replay.harness",
     "_cli",
-    "__main__ pytest_kvpool sglang_kvpool",
+    "__main__ pytest_kvpool sglang_kvpool vllm_kvpool",
 ]
 HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer.split()}
 CORE = {part for part in HEIGHT if HEIGHT[part] <= HEIGHT["_tables"]}

@@ -197,11 +197,13 @@ void bind_pools(nb::module_& module) {
 
   module.def(
       "pages_beside",
-      [](UnitPoolHandle& blocks, nb::str name, int64_t page_size, int64_t window) {
-        return beside<KVPoolHandle>(blocks,
-                                    {to_text(name, "name"), core::Kind::kv, 1, page_size, window});
+      [](UnitPoolHandle& blocks, nb::str name, int64_t page_size, int64_t window, bool chunked) {
+        return beside<KVPoolHandle>(blocks, {.name = to_text(name, "name"),
+                                             .page_size = page_size,
+                                             .window = window,
+                                             .chunked = chunked});
       },
-      "def pages_beside(blocks: UnitPool, name: str, page_size: int, window: int, /) -> KVPool"_sig,
+      "def pages_beside(blocks: UnitPool, name: str, page_size: int, window: int, chunked: bool, /) -> KVPool"_sig,
       "Books of pages that draw on another pool's numbers, with one order of eviction.");
   module.def(
       "states_beside",

@@ -10,8 +10,8 @@ namespace {
 
 struct CacheHandle : Member {
   CacheHandle(std::vector<core::UnitPool*> pools, core::Store* host, bool events,
-              nb::object objects, LedgerHandle& ledger)
-      : Member(ledger), objects(std::move(objects)), cache(pools, host, events) {}
+              nb::object objects, LedgerHandle& ledger, int64_t page_size = 0)
+      : Member(ledger), objects(std::move(objects)), cache(pools, host, events, page_size) {}
 
   nb::object objects;  // the pools' and the store's
   core::PrefixCache cache;
@@ -22,7 +22,7 @@ struct CacheHandle : Member {
   }
 };
 
-void init(CacheHandle* self, nb::args objects, nb::handle host, bool events) {
+std::vector<core::UnitPool*> to_pools(nb::handle objects) {
   std::vector<core::UnitPool*> pools;
   for (nb::handle object : objects) {
     UnitPoolHandle* pool = nullptr;
@@ -32,12 +32,36 @@ void init(CacheHandle* self, nb::args objects, nb::handle host, bool events) {
     pools.push_back(&pool->units());
   }
   if (pools.empty()) core::bad_argument("a prefix cache needs at least one KV pool, got none");
+  return pools;
+}
+
+void init(CacheHandle* self, nb::args objects, nb::handle host, bool events) {
+  std::vector<core::UnitPool*> pools = to_pools(objects);
   LedgerHandle& ledger = handle_of(*pools[0]->ledger);
   PoolHandle* store = nullptr;
   if (!host.is_none() && (!nb::try_cast(host, store) || store->pool->kind != core::Kind::backup))
     wrong_type("host", "a BackupStore or None", host);
   new (self) CacheHandle(std::move(pools), store ? static_cast<core::Store*>(store->pool) : nullptr,
                          events, nb::make_tuple(objects, host), ledger);
+}
+
+nb::object cache_beside(nb::tuple objects, int64_t page_size) {
+  std::vector<core::UnitPool*> pools = to_pools(objects);
+  return make<CacheHandle>(nb::type<CacheHandle>(), [&](CacheHandle* at, nb::handle) {
+    new (at) CacheHandle(pools, nullptr, false, objects, handle_of(*pools[0]->ledger), page_size);
+  });
+}
+
+nb::list take_changes(CacheHandle& self) {
+  auto& changes = self.cache.columns()[0].pool->sharing.changes;
+  nb::list out;
+  for (const core::Change& change :
+       std::exchange(changes, std::vector<core::Change>()).value_or(std::vector<core::Change>())) {
+    nb::list units;
+    for (core::Unit unit : change.units) units.append(unit);
+    out.append(nb::make_tuple(change.cached, change.column, change.start, units));
+  }
+  return out;
 }
 
 #define KVPOOL_SALT "salt: str | int | bytes | None"
@@ -196,6 +220,15 @@ void bind_prefix_cache(nb::module_& module) {
       .def(
           "forget", [](CacheHandle& self, nb::handle salt) { self.cache.forget(to_salt(salt)); },
           "salt"_any, "def forget(self, " KVPOOL_SALT ") -> None"_sig, "`clear()` for one salt.");
+  module.def(
+      "cache_beside", cache_beside,
+      "def cache_beside(pools: tuple[KVPool | StatePool, ...], page_size: int, /) -> PrefixCache"_sig,
+      "A cache of pools that share their numbers, whose hits are multiples of `page_size`.");
+  module.def(
+      "take_changes", take_changes,
+      "def take_changes(cache: PrefixCache, /) -> list[tuple[bool, int, int, list[int]]]"_sig,
+      "The units that such a cache took in (True) or gave up since the last call: their pool's "
+      "place, their place in the sequence, and their numbers. The first call starts the list.");
   module.def(
       "pack_ids",
       [](nb::handle list, int64_t from) {

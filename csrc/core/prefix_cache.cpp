@@ -6,7 +6,7 @@
 namespace kvpool::core {
 namespace {
 
-int64_t common_page_size(const std::vector<UnitPool*>& pools) {
+int64_t common_page_size(const std::vector<UnitPool*>& pools, int64_t given) {
   const UnitPool* first = nullptr;
   int64_t size = 1;
   for (const UnitPool* pool : pools) {
@@ -24,14 +24,24 @@ int64_t common_page_size(const std::vector<UnitPool*>& pools) {
     }
     size = within("the pools' common page size", std::lcm(size, pool->page_size), 1, kMaxUnits);
   }
-  if (!first) bad_argument("a prefix cache needs at least one KV pool, got none");
+  if (!first && !given) bad_argument("a prefix cache needs at least one KV pool, got none");
+  if (given < 0 || given % size)
+    bad_argument("page_size must be a multiple of every pool's, ", size, ", got ", given);
+  size = std::max(size, given);
+  for (const UnitPool* pool : pools) {
+    if (pool->chunked && pool->window % size) {
+      bad_argument("the chunks of ", quoted(pool->name), " must be whole pages of ", size,
+                   " tokens, got ", pool->window);
+    }
+  }
   return size;
 }
 
 }  // namespace
 
-PrefixCache::PrefixCache(const std::vector<UnitPool*>& pools, Store* host, bool events)
-    : tree_(pools, common_page_size(pools)), ledger_(*pools[0]->ledger) {
+PrefixCache::PrefixCache(const std::vector<UnitPool*>& pools, Store* host, bool events,
+                         int64_t page_size)
+    : tree_(pools, common_page_size(pools, page_size)), ledger_(*pools[0]->ledger) {
   if (host) host_ = std::make_unique<HostTier>(tree_, *host);
   if (events) events_ = std::make_unique<CacheEvents>();
   tree_.events = events_.get();

@@ -25,9 +25,10 @@ struct Insertion {
 // rules. A salt is any bytes; equal tokens under different salts share nothing.
 class PrefixCache {
  public:
-  // KV pools of one page size, unless they share their numbers, and any state pools.
+  // KV pools of one page size, unless they share their numbers, and any state pools. Hits are
+  // multiples of `page_size`, which is by default the least that every KV pool's divides.
   explicit PrefixCache(const std::vector<UnitPool*>& pools, Store* host = nullptr,
-                       bool events = false);
+                       bool events = false, int64_t page_size = 0);
 
   // prefix_match.cpp. A hit is the longest prefix that all pools can serve, short of the last token
   // and within `limit`. `match` gives a lease of it for each pool.

@@ -92,7 +92,7 @@ void PrefixCache::adopt(Lease& seq, size_t column, int64_t from, Prefix prefix) 
     for (Run* run = entry.runs.back(); low < to; run = run ? run->before : nullptr) {
       if (run && run->start >= to) continue;
       if (run && run->end() > to && run->unused()) pool->sharing.split(*run, to);
-      while (run && pool->is_guest && reach == Reach::window && run->unused() && run->end() > low) {
+      while (run && pool->is_guest && run->unused() && run->end() > low) {
         if (run->start < low) run = &pool->sharing.split(*run, low);
         pool->uncache(*std::exchange(run, run->before));
       }
@@ -115,7 +115,8 @@ void PrefixCache::adopt_range(Lease& seq, CacheEntry& entry, Run* before, int64_
   Sharing& sharing = units_of(seq).sharing;
   if (before && from == pages.shared() && from > pages.first() && before->end() == from &&
       before->units().back() == pages[from - 1] && before->holders == 1 && !before->drains) {
-    return ledger_.share(seq, to, before);
+    ledger_.share(seq, to, before);
+    return sharing.note(true, *before, to - from);
   }
   int64_t at = from < pages.shared() ? pages.first() : from;  // where a run is known to start
   ledger_.share(seq, from);
@@ -127,6 +128,7 @@ void PrefixCache::adopt_range(Lease& seq, CacheEntry& entry, Run* before, int64_
     if (run.start < from || run.entry) continue;
     run.entry = &entry;
     entry.runs.insert_after(std::exchange(before, &run), run);
+    sharing.note(true, run, run.length);
   }
 }
 
@@ -145,6 +147,7 @@ void PrefixCache::adopt_checkpoint(Lease& state, size_t column, Prefix prefix, S
     run.start = prefix.pages - 1;
     run.entry = &entry_of(*prefix.node, column);
     run.entry->runs.insert_after(last && last->entry == run.entry ? last : nullptr, run);
+    pool.sharing.note(true, run, 1);
     if (ledger_.watcher) ledger_.watcher->checkpointed(state, true, site);
   }
   if (!pool.is_guest) ledger_.spend(state, Fate::cached, site);

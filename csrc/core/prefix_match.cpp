@@ -86,18 +86,22 @@ PrefixCache::Found PrefixCache::find(TokenIds ids, const std::string& salt, int6
 
 // Goes back through each stretch of runs without a gap, for one that holds a whole window.
 int64_t PrefixCache::longest_served(size_t column, Prefix prefix) const {
+  auto [pool, reach, scale] = tree_.columns[column];
   int64_t pages = prefix.pages, reached = INT64_MAX;
-  for (Run* run = tree_.last_run(column, prefix); run; run = earlier(*run)) {
-    if (run->end() < reached) pages = std::min(pages, run->end() / tree_.columns[column].scale);
-    if ((reached = run->start) <= tree_.first_needed(column, pages)) return pages;
+  // Where a chunk starts, nothing is needed.
+  int64_t least = pool->chunked ? tree_.first_needed(column, pages) / scale : 0;
+  for (Run* run = tree_.last_run(column, prefix); run && pages > least; run = earlier(*run)) {
+    if (run->end() < reached) pages = std::min(pages, run->end() / scale);
+    if ((reached = run->start) <= tree_.first_needed(column, pages)) return std::max(pages, least);
   }
-  return 0;
+  return least;
 }
 
 // Those that a hit needs of a pool, from the last to the first. The two ends may have more.
 std::span<Run*> PrefixCache::runs_of(size_t column, Prefix hit) {
   runs_.clear();
   int64_t from = tree_.first_needed(column, hit.pages);
+  if (from == hit.pages * tree_.columns[column].scale) return runs_;
   for (Run* run = tree_.last_run(column, hit); run && run->end() > from; run = earlier(*run)) {
     runs_.push_back(run);
   }
@@ -114,7 +118,8 @@ void PrefixCache::share(Ledger::Grant& grant, Lease& lease, size_t column, Prefi
   std::span<Run*> runs = runs_of(column, hit);
   int64_t from = tree_.first_needed(column, hit.pages),
           to = hit.pages * tree_.columns[column].scale;
-  if (runs.back()->start < from) runs.back() = &units_of(lease).sharing.split(*runs.back(), from);
+  if (!runs.empty() && runs.back()->start < from)
+    runs.back() = &units_of(lease).sharing.split(*runs.back(), from);
   for (size_t i = runs.size(); i--;) {
     grant.share(lease, runs[i]->units().first(std::min(runs[i]->end(), to) - runs[i]->start));
   }

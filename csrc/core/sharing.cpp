@@ -115,6 +115,7 @@ Run& Sharing::split(Run& run, int64_t position) {
 
 Units Sharing::uncache(Run& run) {
   freed_.clear();
+  note(false, run, run.length);
   std::exchange(run.entry, nullptr)->runs.remove(run);
   if (!run.unused()) return {};
   stock_.cached -= run.length;

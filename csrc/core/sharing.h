@@ -2,12 +2,21 @@
 
 #include <cstdlib>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "core/pool.h"
 #include "core/run.h"
 
 namespace kvpool::core {
+
+// Units that entered or left the prefix cache.
+struct Change {
+  bool cached;
+  size_t column;  // their pool's place in the cache
+  int64_t start;  // their place in the sequence
+  std::vector<Unit> units;
+};
 
 // Counts the units that have more than one holder, or may have: those that were forked or cached. A
 // unit that never was is not looked at here, and a pool that never shares allocates nothing.
@@ -37,6 +46,16 @@ class Sharing {
   // so that eviction starts from the leaves.
   void touch(Run& run);
   const List<Run>& idle() const { return idle_; }
+
+  // Of a cached run, the last `count` units have just been cached, or are about to be evicted.
+  void note(bool cached, const Run& run, int64_t count) {
+    if (!changes) return;
+    Units units = run.units().last(count);
+    changes->push_back(
+        {cached, run.entry->column, run.end() - count, {units.begin(), units.end()}});
+  }
+
+  std::optional<std::vector<Change>> changes;  // once somebody has asked for them
 
  private:
   struct Free {

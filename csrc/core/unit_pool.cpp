@@ -11,6 +11,7 @@ UnitPool::UnitPool(Ledger& ledger, const PoolShape& shape)
       page_size(within("page_size", shape.page_size, 1, kMaxPageSize)),
       window(within("window", shape.window, 0, kMaxCount)),
       unit_bytes(within("the bytes of one unit", shape.unit_bytes, 0, kMaxCount / shape.capacity)),
+      chunked(shape.chunked),
       is_guest(shape.beside),
       numbers(shape.beside ? shape.beside->numbers
                            : std::make_shared<Numbers>(FreeList(stock.free, ledger.reuse_last),

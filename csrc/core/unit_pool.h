@@ -20,9 +20,11 @@ struct PoolShape {
   Memory* memory = nullptr;
   // The pool whose numbers and order of eviction it shares, for an engine that keeps every kind of
   // page in one set of blocks and copies states itself. So a hit gets the checkpoint itself, to
-  // read, and `insert` does not spend it. An idle window or checkpoint gives way to an inserted
-  // one.
+  // read, and `insert` does not spend it. What is cached and idle gives way to an inserted copy.
+  // Or a request that has computed a prefix again would lose its checkpoint, and all its later
+  // pages, when the old copy is evicted.
   UnitPool* beside = nullptr;
+  bool chunked = false;  // the window does not slide, but starts anew every `window` tokens
 };
 
 // A pool of numbered pages or slots. Only its ledger and its prefix cache change it.
@@ -40,7 +42,8 @@ class UnitPool final : public Pool {
   int64_t units_for(int64_t tokens) const { return kind == Kind::kv ? pages_for(tokens) : 1; }
   // The first page that a sequence needs once this many tokens are committed.
   int64_t window_start(int64_t committed) const {
-    return window && committed > window ? whole_pages(committed - window) : 0;
+    if (!window || committed < window) return 0;
+    return whole_pages(committed - (chunked ? committed % window : window));
   }
 
   // A window bounds the pages that a sequence holds, but its list also has those that it gave up.
@@ -77,6 +80,7 @@ class UnitPool final : public Pool {
     Sharing sharing;
   };
   const int64_t page_size, window, unit_bytes;
+  const bool chunked;
   const bool is_guest;  // of the pool that it is beside
   const std::shared_ptr<Numbers> numbers;
   Memory* memory;  // null for books alone

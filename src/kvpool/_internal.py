@@ -12,6 +12,7 @@ from kvpool._native import (
     ShadowPool,
     UnitPool,
     backdate,
+    cache_beside,
     cuts,
     deal,
     first_stray,
@@ -33,6 +34,7 @@ from kvpool._native import (
     state,
     states_beside,
     story_of,
+    take_changes,
     unit_of,
     violate,
 )

@@ -1,7 +1,7 @@
 """A ledger's figures for Prometheus. Needs `pip install 'kvpool[prometheus]'`."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 try:
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,28 +12,11 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-from kvpool import Ledger, OwnershipError, _internal
+from kvpool import Ledger
 from kvpool._records import safe
-from kvpool._report.schema import STATES
+from kvpool.integrations._figures import COUNTERS, GAUGES, figures
 
 __all__ = ["LedgerCollector"]
-
-_GAUGES = {
-    "units": "A pool's pages, slots or bytes, by state.",
-    "oldest_pin_seconds": "The age of the oldest pin, or 0.",
-}
-_COUNTERS = {
-    "violations": "Ownership errors raised or handed to on_violation.",
-    "prefix_query_tokens": "Tokens that prefix caches were asked to match.",
-    "prefix_hit_tokens": "Tokens that prefix caches matched.",
-    "host_hit_tokens": "Matched tokens that only a host tier had.",
-    "host_bytes": "Bytes copied in and out of a backup store.",
-    "evictions": "Pages, slots or host bytes evicted from a prefix cache.",
-    "retractions": "Owners saved to a backup store.",
-    "steps": "Calls of ledger.check().",
-}
-# Each starts at 0, or `increase()` would miss the first violation.
-_KINDS = [kind.__name__ for kind in OwnershipError.__subclasses__() if kind.__module__ == "kvpool"]
 
 
 class LedgerCollector(Collector):
@@ -59,44 +42,14 @@ class LedgerCollector(Collector):
         for name, reference in self._ledgers.items():
             if (ledger := reference()) is None:
                 continue
-            for key, labels, value in _figures(ledger):
-                sample = families[key].name + ("_total" if key in _COUNTERS else "")
+            for key, labels, value in figures(ledger):
+                sample = families[key].name + ("_total" if key in COUNTERS else "")
                 families[key].add_sample(sample, {"ledger": name, **labels}, value)
         return list(families.values())
 
 
 def _families() -> dict[str, Metric]:
     return {
-        **{key: GaugeMetricFamily(f"kvpool_{key}", text) for key, text in _GAUGES.items()},
-        **{key: CounterMetricFamily(f"kvpool_{key}", text) for key, text in _COUNTERS.items()},
+        **{key: GaugeMetricFamily(f"kvpool_{key}", text) for key, text in GAUGES.items()},
+        **{key: CounterMetricFamily(f"kvpool_{key}", text) for key, text in COUNTERS.items()},
     }
-
-
-def _figures(ledger: Ledger) -> Iterator[tuple[str, dict[str, str], float]]:
-    state, taken = _internal.state(ledger, False), set()
-    for pool in state["pools"]:
-        name, repeat = safe(pool["name"]), 1
-        while name in taken:  # Prometheus refuses two series with the same labels
-            repeat += 1
-            name = f"{safe(pool['name'])}#{repeat}"
-        taken.add(name)
-        labels = {"pool": name, "unit": safe(pool["unit"])}
-        for state_name, count in zip(STATES, pool["usage"][1:], strict=True):
-            yield "units", {**labels, "state": state_name}, count
-        if pool["kind"] == "backup":
-            yield "retractions", {"pool": name}, pool["saves"]
-            for direction in ("in", "out"):
-                yield (
-                    "host_bytes",
-                    {"pool": name, "direction": direction},
-                    pool[f"bytes_{direction}"],
-                )
-        if pool["kind"] in ("kv", "state", "backup"):
-            yield "evictions", labels, pool["evictions"]
-    for kind, count in {**dict.fromkeys(_KINDS, 0), **_internal.journal(ledger).counts}.items():
-        yield "violations", {"kind": kind}, count
-    yield "oldest_pin_seconds", {}, state["oldest_pin"]
-    yield "prefix_query_tokens", {}, state["prefix_tokens"]
-    yield "prefix_hit_tokens", {}, state["prefix_hit_tokens"]
-    yield "host_hit_tokens", {}, state["host_hit_tokens"]
-    yield "steps", {}, state["steps"]

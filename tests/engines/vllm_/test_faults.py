@@ -108,9 +108,9 @@ def test_a_request_that_falls_out_of_the_queues_is_named_at_the_next_step(busy):
         server.step()
 
 
-@pytest.mark.parametrize("model", ["hybrid", "hybrid-uncached"])
-def test_a_leaked_mamba_state_is_named_as_its_request_ends(busy, model):
-    server = busy(model)
+@pytest.mark.parametrize("caching", [True, False])
+def test_a_leaked_mamba_state_is_named_as_its_request_ends(busy, caching):
+    server = busy("hybrid", caching=caching)
     server.groups[1].free = server.groups[1].pop_blocks_for_free
     with pytest.raises(kvpool.OrphanError, match='1 block of "kv"') as caught:
         server.abort("req-A")

@@ -41,7 +41,7 @@ def through_the_host(ledger, lease, theirs, number):
     ("stored", "meant"), [(torch.bfloat16,) * 2, (torch.uint8, torch.float8_e4m3fn)]
 )
 def test_packed_keys_and_values_land_where_its_kernels_read_them(layout, stored, meant):
-    spec = vllm_kv.FullAttentionSpec(block_size=PAGE, num_kv_heads=2, head_size=8, dtype=stored)
+    spec = vllm_kv.AttentionSpec(block_size=PAGE, num_kv_heads=2, head_size=8, dtype=stored)
     theirs, ledger = views(spec, layout), kvpool.Ledger(strict=True)
     kv = kvpool.KVPool.over(
         ledger, kvpool.KVSpec(LAYERS, 2, 8, dtype=meant), theirs, page_size=PAGE

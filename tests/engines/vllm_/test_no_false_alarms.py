@@ -9,7 +9,7 @@ from tools.engines.vllm.rig.server import chats, traced
 
 pytestmark = pytest.mark.filterwarnings("error::kvpool.StalledPinWarning")
 
-KINDS = ["delayed free", "no request", "deferred free", "copy-on-write"]
+KINDS = ["delayed free", "no request", "deferred free", "copy-on-write", "checkpoint"]
 
 
 def run_both(start, work, *, load, **options):
@@ -41,9 +41,7 @@ def run_both(start, work, *, load, **options):
 
 @pytest.mark.parametrize("connector", [False, True], ids=["alone", "connector"])
 @pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
-@pytest.mark.parametrize(
-    "model", ["attention", "window", "hybrid", "hybrid-cow", "hybrid-uncached"]
-)
+@pytest.mark.parametrize("model", ["attention", "window", "hybrid-inside", "hybrid-cow"])
 def test_a_full_server_with_aborts_schedules_as_stock_vllm_does(start, model, overlap, connector):
     options = {"model": model, "overlap": overlap, "connector": connector}
     _, seen = run_both(start, chats(80), load=16, blocks=70, **options)
@@ -53,6 +51,7 @@ def test_a_full_server_with_aborts_schedules_as_stock_vllm_does(start, model, ov
     assert bool(seen["no request"]) == connector
     assert bool(seen["deferred free"]) == (overlap and connector)
     assert bool(seen["copy-on-write"]) == (overlap and connector and model == "hybrid-cow")
+    assert bool(seen["checkpoint"]) == (overlap and connector and model == "hybrid-inside")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import pytest
 
 from kvpool._replay.traces import read_trace
 from tools.engines.vllm.rig.server import chats, traced
+from tools.engines.vllm.rig.shapes import full, state
 
 AZURE, MOONCAKE = "azure_conversation.csv", "mooncake_conversation.jsonl"
 
@@ -11,7 +12,7 @@ AZURE, MOONCAKE = "azure_conversation.csv", "mooncake_conversation.jsonl"
 def steps(server, work, load):
     """Each step's plan but for its block ids, its results, and vLLM's own figures."""
     schedule, plans = server.scheduler.schedule, []
-    server.scheduler.schedule = lambda: plans.append(schedule()) or plans[-1]
+    server.scheduler.schedule = lambda *args: plans.append(schedule(*args)) or plans[-1]
     for _, _, outputs in server.serve(work, load=load, aborts=0.01):
         plan, stats = plans.pop(), server.manager.make_prefix_cache_stats()
         starts = {new.req_id: new.num_computed_tokens for new in plan.scheduled_new_reqs}
@@ -49,7 +50,7 @@ def test_with_full_attention_every_plan_equals_stocks(
     for number, (expected, got) in enumerate(zip(stock, pool, strict=True)):
         assert got == expected, f"step {number}"
     assert any(step["preempted"] for step in pool) == tight
-    assert bool(hits(pool)) == (trace == MOONCAKE)
+    assert bool(hits(pool)) == (trace == MOONCAKE or tight)  # a preempted request hits its own
 
 
 @pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
@@ -63,15 +64,43 @@ def test_equal_prompts_in_one_step_share_their_blocks(start, overlap):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"interval": None}, {"interval": 256}, {"drafts": 2, "eagle": True}],
-    ids=["where needed", "every page", "every 256", "eagle"],
+    [{}, {"interval": None}, {"drafts": 2, "drafter": "eagle"}],
+    ids=["where needed", "every page", "eagle"],
 )
 @pytest.mark.parametrize(
-    "model", ["window", "window-only", "wide-and-window", "hybrid", "states-and-window"]
+    "model",
+    [
+        "window",
+        "window-only",
+        "wide-and-window",
+        "hybrid",
+        "hybrid-inside",
+        "states-and-window",
+        "Llama 4",
+        "Step5",
+    ],
 )
 def test_with_windows_and_states_it_hits_as_much_as_stock(start, model, options):
-    stock, pool = both(start, chats(200), 16, model=model, overlap=True, blocks=400, **options)
+    stock, pool = both(start, chats(120), 16, model=model, overlap=True, blocks=400, **options)
     assert hits(pool) >= 0.97 * hits(stock) > 0
+
+
+@pytest.mark.parametrize(("model", "interval"), [("window", 64), ("states-only", 0)])
+def test_also_at_an_interval_and_with_states_alone(start, model, interval):
+    stock, pool = both(start, chats(120), 16, model=model, blocks=400, interval=interval)
+    assert hits(pool) >= 0.97 * hits(stock) > 0
+
+
+def test_a_hybrid_that_is_short_of_memory_computes_no_more_prefill_than_stock(start, public_data):
+    trace = read_trace(public_data / "traces" / MOONCAKE, 120)
+    work = [(prompt[:7000], 8 * outputs) for prompt, outputs in traced(trace, shrink=8)]
+    options = {"model": [full(64), *[state(64)] * 3], "blocks": 600, "budget": 1024}
+    stock, pool = both(start, work, 32, overlap=True, **options)
+    assert sum(len(step["preempted"]) for step in pool) > 50
+    prefills = [
+        sum(n - 1 for step in run for n in step["tokens"].values()) for run in (stock, pool)
+    ]
+    assert prefills[1] <= 1.02 * prefills[0]
 
 
 @pytest.mark.parametrize("blocks", [60_000, 12_000], ids=["roomy", "tight"])

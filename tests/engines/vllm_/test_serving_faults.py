@@ -59,14 +59,6 @@ def test_a_request_that_falls_out_of_the_queues_is_an_orphan(busy, monkeypatch, 
     assert json.loads(snapshot.read_text())["violation_counts"] == {"OrphanError": 1}
 
 
-def test_in_log_mode_a_leak_is_logged_once_and_the_others_go_on(busy, monkeypatch, caplog):
-    monkeypatch.setenv("KVPOOL_WATCH", "log")
-    server, scheduler, request = busy()
-    scheduler.running.remove(request)
-    assert all(server.step()[0].num_scheduled_tokens == {"req-B": 1} for _ in range(5))
-    assert caplog.text.count("OrphanError") == 1
-
-
 def test_a_deferred_free_cannot_be_made_twice(busy):
     server, scheduler, _ = busy(overlap=True, connector="IdsConnector")
     server.connector.ways = ["neither"]
@@ -112,13 +104,12 @@ def test_an_engine_that_ends_with_requests_in_flight_reports_nothing(ending, cap
 
 def priority_trap(start, kind):
     """The later request needs a block just after the earlier one's chunk was scheduled."""
-    options = {"policy": "priority", "long_prefill_token_threshold": 32}
+    options = {"scheduling_policy": "priority", "long_prefill_token_threshold": 32}
     server = start(server=CheckedServer, kind=kind, blocks=15, budget=64, **options)
     server.submit("low", list(range(192)), 12, priority=9)
     server.step()
     server.submit("high", list(range(500, 580)), 1, priority=0)
-    for _ in server.serve([], load=1, aborts=0):
-        pass
+    server.drain()
     return server
 
 

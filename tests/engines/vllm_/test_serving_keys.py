@@ -1,11 +1,17 @@
 """What goes into the cache's key, and when the cache forgets."""
 
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
+
+from tools.engines.vllm.rig.checker import CheckedServer
 
 PROMPT = list(range(100, 170))
 
@@ -22,8 +28,8 @@ def embeds(changed_row=None, **fields):
     return {"prompt_embeds": rows, "prompt_token_ids": None} | fields
 
 
-def lora(name, path="/adapter"):
-    return {"lora_request": LoRARequest(name, 1, path)}
+def lora(name, path="/adapter", id=1, **fields):
+    return {"lora_request": LoRARequest(name, id, path, **fields)}
 
 
 def hit(server, first, second):
@@ -71,7 +77,7 @@ def test_requests_share_just_what_they_have_in_common(start, kind, first, second
 @pytest.mark.parametrize(("changed", "tokens"), [(None, 64), (0, 0), (32, 16), (33, 32)])
 def test_under_eagle_a_page_depends_on_the_token_after_it(start, kind, changed, tokens):
     second = [-token if at == changed else token for at, token in enumerate(PROMPT)]
-    server = start(kind=kind, drafts=2, eagle=True)
+    server = start(kind=kind, drafts=2, drafter="eagle")
     assert hit(server, {}, {"prompt_token_ids": second}) == tokens
 
 
@@ -84,4 +90,24 @@ def test_the_cache_is_reset_only_when_nothing_is_held(start, model):
     assert not server.scheduler.reset_prefix_cache()
     assert server.scheduler.reset_prefix_cache(reset_running_requests=True)
     assert server.manager.make_prefix_cache_stats().reset
-    assert server.scheduler.schedule().scheduled_cached_reqs.num_computed_tokens == [0]
+    assert [new.num_computed_tokens for new in server.schedule().scheduled_new_reqs] == [0]
+
+
+@pytest.mark.parametrize("how", ["a new id", "in place", "in place, by the server", "removed"])
+def test_an_adapter_with_other_weights_under_its_name_and_folder_hits_nothing_old(start, how):
+    server = start(kind="pool", server=CheckedServer)
+    core = SimpleNamespace(scheduler=server.scheduler, model_executor=mock.Mock())
+
+    def cached(name, **fields):
+        server.submit(name, PROMPT, 1, **lora("policy", **fields))
+        server.drain()
+        return server.started[name]
+
+    assert (cached("first"), cached("again")) == (0, 64)
+    if how == "in place, by the server":
+        EngineCore.add_lora(core, lora("policy", load_inplace=True)["lora_request"])
+    elif how == "removed":
+        EngineCore.remove_lora(core, 1)
+    id = 1 + (how == "a new id")
+    assert cached("new", id=id, load_inplace=how == "in place") == 0
+    assert cached("new again", id=id) == 64

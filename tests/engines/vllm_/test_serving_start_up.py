@@ -1,8 +1,19 @@
-import pytest
-from vllm.v1 import kv_cache_interface as specs
+import dataclasses
+import subprocess
+import sys
 
+import pytest
+import vllm
+from vllm.config import CacheConfig, KVTransferConfig
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.sched import async_scheduler
+from vllm.v1.engine.core import EngineCore
+
+from kvpool.integrations import vllm as adapter
 from kvpool.integrations.vllm import AsyncPoolScheduler, PoolScheduler
-from tools.engines.vllm.rig.server import HEADS, configure, full, mamba
+from kvpool.integrations.vllm._serve import support
+from tools.engines.vllm.rig.planning import configure
+from tools.engines.vllm.rig.shapes import Layer, chunked, full, state, window
 
 WATCHER = "name kvpool.integrations.vllm.Scheduler$"
 
@@ -10,14 +21,17 @@ WATCHER = "name kvpool.integrations.vllm.Scheduler$"
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        (
-            {"model": [full(), specs.ChunkedLocalAttentionSpec(**HEADS, attention_chunk_size=64)]},
-            "ChunkedLocalAttentionSpec",
-        ),
-        ({"model": [full(), specs.CrossAttentionSpec(**HEADS)]}, "CrossAttentionSpec"),
-        ({"model": [mamba(16)]}, "no attention layer"),
-        ({"model": [full(), mamba(16), mamba(32)]}, "state groups differ"),
+        ({"model": [Layer(managers.RSWAManager, 16, {"rswa_window": 32})]}, "RSWAManager"),
+        ({"model": [Layer(managers.SinkFullAttentionManager, 16, {"sink_len": 16})]}, "SinkFull"),
+        ({"model": [full(), state(), state(inside=1)]}, "state groups differ"),
+        ({"model": [full(), chunked(40)]}, "chunks are not whole blocks of 16"),
+        ({"model": [full(), state(), window(32, bounded_replay=True)]}, "same tokens twice"),
+        ({"model": "hybrid-cow", "prefix_match_unit": 16}, "hits inside a block"),
         ({"connector": True}, "SlowConnector works on vLLM's own block pool"),
+        (
+            {"kv_transfer_config": KVTransferConfig("PrefillBenchConnector", kv_role="kv_both")},
+            "PrefillBenchConnector has not been run",
+        ),
     ],
 )
 def test_what_it_cannot_serve_names_the_watching_class(start, options, reason):
@@ -26,33 +40,93 @@ def test_what_it_cannot_serve_names_the_watching_class(start, options, reason):
 
 
 @pytest.mark.parametrize(
-    ("part", "setting", "value", "reason"),
+    ("options", "reason"),
     [
-        ("cache_config", "prefix_match_unit", 16, "hits inside a block"),
-        ("observability_config", "kv_cache_metrics", True, "--kv-cache-metrics"),
-        ("parallel_config", "decode_context_parallel_size", 2, "context parallelism"),
+        ({"kv_cache_metrics": True}, "--kv-cache-metrics"),
+        ({"kv_offloading_size": 1}, "--kv-offloading-size"),
+        ({"enable_mamba_shared_prefix_checkpoint": True}, "hits inside a block"),
     ],
 )
-def test_so_does_a_setting_that_needs_vllms_own_blocks(part, setting, value, reason):
-    given = configure("hybrid-cow", kind="pool")
-    setattr(getattr(given["vllm_config"], part), setting, value)
+def test_a_setting_is_refused_as_the_configuration_is_made(options, reason):
     with pytest.raises(RuntimeError, match=f"{reason}.*{WATCHER}"):
-        PoolScheduler(**given)
+        configure(kind="pool", **options)
+    assert configure(kind="watched", **options)
 
 
-@pytest.mark.parametrize(
-    ("overlap", "named", "wanted"),
-    [(True, PoolScheduler, "AsyncPoolScheduler"), (False, AsyncPoolScheduler, "PoolScheduler")],
-)
-def test_the_wrong_twin_names_the_right_one(overlap, named, wanted):
-    with pytest.raises(RuntimeError, match=f"name kvpool.integrations.vllm.{wanted}$"):
-        named(**configure(kind="pool", overlap=overlap))
+def test_a_setting_that_it_does_not_know_is_served_only_at_its_default():
+    config = configure(kind="pool")["vllm_config"]
+    newer = dataclasses.make_dataclass("Newer", [("trick", bool, False)], bases=(CacheConfig,))
+    config.cache_config.__class__ = newer
+    support.require_settings(config)
+    config.cache_config.trick = True
+    with pytest.raises(RuntimeError, match="does not know the setting cache_config.trick"):
+        support.require_settings(config)
 
 
-def test_a_stock_scheduler_made_afterwards_has_its_own_manager_and_hashes(start):
-    from vllm.v1.core.kv_cache_utils import get_request_block_hasher
-    from vllm.v1.engine import core
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("name", adapter.__all__)
+def test_each_class_follows_the_engines_scheduling_mode(start, name, overlap):
+    server = start(overlap=overlap, scheduler_cls=f"kvpool.integrations.vllm.{name}")
+    assert type(server.scheduler).__name__ == "Async" * overlap + name.removeprefix("Async")
+    server.submit("req", [1] * 40, 5)
+    server.drain()
+    assert server.requests[0].num_output_tokens == 5
 
+
+def test_also_when_drafts_turn_async_scheduling_off(start):
+    server = start(kind="pool", overlap=None, drafts=2, scheduler_cls=AsyncPoolScheduler)
+    asynchronous = isinstance(server.scheduler, async_scheduler.AsyncScheduler)
+    assert asynchronous == server.scheduler.scheduler_config.async_scheduling
+
+
+def test_and_so_does_a_class_derived_from_one(start):
+    class Mine(PoolScheduler):
+        pass
+
+    scheduler = start(overlap=True, scheduler_cls=Mine).scheduler
+    assert isinstance(scheduler, Mine)
+    assert isinstance(scheduler, async_scheduler.AsyncScheduler)
+
+
+@pytest.mark.parametrize("version", ["0.35.0", "0.360.0"])
+def test_another_version_stops_before_an_engine_is_made(version, tmp_path):
+    program = f"""
+import sys, vllm
+from vllm.engine.arg_utils import EngineArgs
+vllm.__version__ = "{version}"
+arguments = EngineArgs(model="{tmp_path}", scheduler_cls="kvpool.integrations.vllm.PoolScheduler")
+assert "kvpool" not in sys.modules
+arguments.create_engine_config()
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    expected = (
+        f"supports vLLM 0.36 only, and vLLM {version} is installed: pip install 'vllm==0.36.*'"
+    )
+    assert ended.stderr.strip().endswith(expected)
+
+
+def test_a_method_that_has_moved_stops_start_up(start, monkeypatch):
+    monkeypatch.delattr(vllm.v1.core.sched.scheduler.Scheduler, "_update_request_as_session")
+    with pytest.raises(
+        RuntimeError, match=r"Scheduler._update_request_as_session\(session, update"
+    ):
+        start(kind="pool")
+
+
+@pytest.mark.parametrize("model", ["window", "3 states"])
+def test_the_engine_core_learns_the_same_of_its_groups_as_from_stock(start, model):
+    told = []
+    for kind in "stock", "pool":
+        core = object.__new__(EngineCore)
+        core.scheduler = start(model, kind=kind).scheduler
+        core.vllm_config = core.scheduler.vllm_config
+        core._initialize_effective_attention_block_size()
+        size = core.vllm_config.cache_config.effective_attention_block_size
+        told.append((size, core.get_kv_cache_group_metadata()))
+    assert told[0][0]
+    assert told[1] == told[0]
+
+
+def test_a_stock_scheduler_made_afterwards_has_its_own_manager(start):
     start(kind="pool")
     assert type(start(kind="stock").manager).__name__ == "KVCacheManager"
-    assert core.get_request_block_hasher is get_request_block_hasher

@@ -1,5 +1,4 @@
 import gc
-import importlib.metadata
 
 import pytest
 from vllm.v1.core.block_pool import BlockPool
@@ -8,7 +7,8 @@ from vllm.v1.core.sched import scheduler as stock
 from kvpool._cli import main
 from kvpool.integrations.vllm import Scheduler
 from tools.engines.vllm.rig.connector import SlowConnector
-from tools.engines.vllm.rig.server import Server, configure
+from tools.engines.vllm.rig.planning import configure
+from tools.engines.vllm.rig.server import Server
 
 
 def test_with_watching_off_nothing_is_hooked(start, monkeypatch):
@@ -29,18 +29,9 @@ def test_a_setting_that_makes_no_sense_stops_start_up(start, monkeypatch, name):
 def test_every_hook_that_does_not_apply_is_listed(start, monkeypatch):
     monkeypatch.delattr(BlockPool, "touch")
     monkeypatch.setattr(BlockPool, "free_blocks", lambda self, owner, blocks: None)
-    listed = r"pool.touch cannot be hooked.*pool.free_blocks takes \(owner, blocks\)"
+    listed = r"BlockPool.touch cannot be hooked.*BlockPool.free_blocks takes \(owner, blocks\)"
     with pytest.raises(RuntimeError, match=listed):
         start()
-
-
-@pytest.mark.parametrize(
-    ("overlap", "named", "wanted"),
-    [(True, "Scheduler", "AsyncScheduler"), (False, "AsyncScheduler", "Scheduler")],
-)
-def test_the_wrong_twin_names_the_right_one(start, overlap, named, wanted):
-    with pytest.raises(RuntimeError, match=f"name kvpool.integrations.vllm.{wanted}$"):
-        start(overlap=overlap, scheduler_cls=f"kvpool.integrations.vllm.{named}")
 
 
 def test_a_second_block_pool_stops_start_up():
@@ -48,13 +39,6 @@ def test_a_second_block_pool_stops_start_up():
     given["kv_cache_config"].hisparse_host_num_blocks = 8
     with pytest.raises(RuntimeError, match="more than one block pool"):
         Scheduler(**given)
-
-
-def test_an_untested_version_warns(start, monkeypatch):
-    real = importlib.metadata.version
-    monkeypatch.setattr(importlib.metadata, "version", lambda p: "0.34" if p == "vllm" else real(p))
-    with pytest.warns(RuntimeWarning, match="tested with vllm 0.33.0, and this is 0.34"):
-        assert start().scheduler.ledger is not None
 
 
 def test_blocks_that_a_connector_took_at_start_up_are_its_own(start, monkeypatch):

@@ -82,24 +82,34 @@ class IdsConnector(SlowConnector):
 
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         memory = self.server.memory
-        simple = len(memory.specs) == 1 and not self.server.scheduler.num_spec_tokens
-        at_once = simple and self.draw.random() < self.at_once
-        remote = request.num_prompt_tokens - (at_once or self.draw.random() < 0.5 or not simple)
+        has_states = any(map(memory.is_state, range(len(memory.groups))))
+        # vLLM can hear of a failure inside a step only if there is one group.
+        at_once = len(memory.groups) == 1 and not has_states and self.draw.random() < self.at_once
+        # A state cannot compute its last token again.
+        remote = request.num_prompt_tokens - (at_once or has_states or self.draw.random() < 0.5)
         if (
             remote <= num_computed_tokens
             or request.num_preemptions
             or self.draw.random() >= self.loads
         ):
             return 0, False
-        self.promised[request.request_id] = num_computed_tokens, remote, at_once
+        self.promised[request.request_id] = num_computed_tokens, at_once
         return remote - num_computed_tokens, not at_once
+
+    def get_loaded_kv_cache_group_ids(self, request):
+        """Like a peer, it has every group. Like a store, it lacks windows that can be replayed."""
+        replays = self.server.scheduler.prefix_replay_tokens and request.num_prompt_tokens % 2
+        groups = enumerate(self.server.memory.groups)
+        return tuple(n for n, group in groups if group.prefix_cacheable or not replays)
 
     def update_state_after_alloc(self, request, blocks, num_external_tokens):
         if num_external_tokens:
-            start, stop, at_once = self.promised.pop(request.request_id)
-            load = request.request_id, blocks.get_block_ids(), start, stop
-            unhashed = blocks.get_unhashed_block_ids_all_groups()
-            assert at_once or all(map(len, unhashed))
+            start, at_once = self.promised.pop(request.request_id)
+            tables, loaded = blocks.get_block_ids(), self.get_loaded_kv_cache_group_ids(request)
+            tables = {group: tables[group] for group in loaded}
+            # NIXL writes to these and to no others.
+            unhashed = None if at_once else blocks.get_unhashed_block_ids_all_groups()
+            load = request.request_id, tables, unhashed, start, start + num_external_tokens
             (self.in_step if at_once else self.loading).append(load)
 
     def build_connector_meta(self, scheduler_output):
@@ -118,14 +128,13 @@ class IdsConnector(SlowConnector):
             or self.draw.choice(self.ways) != "send"
         ):
             return False, None
-        self.sending.append((id, block_ids, min(tokens, request.num_tokens - 1)))
+        # A peer that gets a whole prompt computes its last token again.
+        again = request.max_tokens == 1
+        self.sending.append((id, block_ids, row, min(tokens, request.num_tokens - 1), again))
         return True, None
 
     def progress(self, plan):
         output = KVConnectorOutput(finished_sending=set(), finished_recving=set())
-        for load in plan.kv_connector_metadata.loads:
-            if not self._load(output, *load):
-                self.server.rows[load[0]].damaged = True
         if self.loading and self.draw.random() < 0.4:
             output.finished_recving.add(self.loading[0][0])
             self._load(output, *self.loading.pop(0))
@@ -134,33 +143,45 @@ class IdsConnector(SlowConnector):
             self._send(*self.sending.pop(0))
         return output
 
-    def _load(self, output, id, tables, start, stop):
+    def load_in_step(self, plan, passes, output):
+        for load in plan.kv_connector_metadata.loads:
+            if not self._load(output, *load):
+                next(each for each in passes if each.id == load[0]).row.damaged = True
+
+    def _load(self, output, id, tables, unhashed, start, stop):
         memory, text = self.server.memory, self.server.texts[id]
         fails = self.draw.random() < self.failures
+        by_block = len(memory.groups) == 1 and not memory.is_state(0)
         self.seen["failed load" if fails else "load"] += 1
-        for group, table in enumerate(tables):
-            if memory.is_state(group):
-                memory.blocks[table[memory.column(group, stop)]] = not fails and memory.state(
-                    group, text, stop
-                )
+        for group, table in tables.items():
+            if unhashed:
+                table = [block * (block in unhashed[group]) for block in table]
+            if memory.is_state(group) or memory.is_ring(group):
+                block = table[memory.column(group, stop) if memory.is_state(group) else 0]
+                assert block, "a load into the null block"
+                memory.blocks[block] = not fails and memory.state(group, text, stop)
                 continue
-            size = memory.specs[group].block_size
-            first = max(start, next(i for i, block in enumerate(table) if block) * size)
-            bad = self.draw.randrange(first, stop) // size * size if fails else stop
-            bad = max(bad, first)
-            memory.write(
-                group, table, first, memory.kv(group, text, first, bad) + [None] * (stop - bad)
-            )
-            if fails and len(tables) == 1:
+            size = memory.groups[group].block_size
+            first = next((at for at, block in enumerate(table) if block), len(table)) * size
+            first = max(first, start * memory.groups[group].prefix_cacheable)
+            if first >= stop:
+                fails = fails and not by_block
+                continue
+            bad = max(self.draw.randrange(first, stop) // size * size, first) if fails else stop
+            values = memory.kv(group, text, first, bad) + [None] * (stop - bad)
+            memory.write(group, table, first, values)
+            if fails and by_block:
                 output.invalid_block_ids.add(table[bad // size])
-        if fails and len(tables) > 1:
+        if fails and not by_block:
             output.failed_recving.add(id)
         return not fails
 
-    def _send(self, id, tables, tokens):
-        memory, text = self.server.memory, self.server.texts[id]
+    def _send(self, id, tables, row, tokens, again):
+        memory = self.server.memory
         self.seen["send"] += 1
-        for group, table in enumerate(tables):
-            if not memory.is_state(group):
-                first = memory.window_start(group, tokens + 1)
-                assert memory.has(group, table, text, first, tokens), f"{id} sent wrong KV"
+        for group, table in enumerate(tables if self.server.checks_reads else ()):
+            if memory.is_state(group) or memory.is_ring(group) or memory.is_drafters(group):
+                continue
+            first = memory.window_start(group, tokens - again)
+            first = max(first, memory.window_start(group, max(row.first, row.replay_end)))
+            assert memory.has(group, table, row.text, first, tokens), f"{id} sent wrong KV"

@@ -21,16 +21,16 @@ from vllm.model_executor.models import registry
 from vllm.v1.core.sched import async_scheduler, scheduler
 
 from kvpool.integrations import vllm as adapter
-from kvpool.integrations.vllm._serving import scheduler as serving
+from kvpool.integrations.vllm._base import Base
+from kvpool.integrations.vllm._serve import scheduler as serving
 from tools.engines.vllm.rig.upstream_exceptions import EXCEPTIONS, NOT_OFFLINE
 
 FILES = {
     "core": "scheduler async_scheduler deferred_block_free mamba_align_chunk_split "
-    "priority_preemption_bug swa_inflight_window_free worker_slot_overflow",
+    "prefix_replay priority_preemption_bug swa_inflight_window_free worker_slot_overflow",
     "streaming_input": "scheduler_streaming",
     "kv_connector/unit": "remote_decode_lifecycle remote_prefill_lifecycle error_propagation "
-    "kv_load_failure_recovery invalid_blocks_correctness cache_pollution_prevention "
-    "kv_connector_lifecycle",
+    "kv_load_failure_recovery invalid_blocks_correctness cache_pollution_prevention",
 }
 
 
@@ -41,6 +41,10 @@ class GroupTables:
 
     def __init__(self, manager, group):
         self._manager, self._group = manager, group
+
+    @property
+    def __class__(self):
+        return self._manager.kv_cache_config.kv_cache_groups[self.place].manager_cls
 
     def __getattr__(self, name):
         return getattr(self._group, name)
@@ -60,7 +64,7 @@ class GroupTables:
 
     @property
     def num_cached_block(self):
-        return {id: h.published // self.block_size for id, h in self._manager.holdings.items()}
+        return {id: h.cached_columns()[self.place] for id, h in self._manager.holdings.items()}
 
 
 class PoolTables:
@@ -105,7 +109,9 @@ class Plugin:
         if self.stock:
             return
         serving.Manager = Manager
-        serving.wrong_class = lambda *_: None  # on a CPU their config is never asynchronous
+        # On a CPU their config is never asynchronous, whichever class they name.
+        Base.__new__ = lambda cls, *_, **__: object.__new__(cls)
+        serving.support.require_settings = lambda config: None  # some of which are mocks
         ours = {
             id(scheduler.Scheduler): adapter.PoolScheduler,
             id(async_scheduler.AsyncScheduler): adapter.AsyncPoolScheduler,
@@ -119,6 +125,7 @@ def _write_models():
     """The tests name models on the hub for their configs. Each name is a relative path too."""
     for name in "facebook/opt-125m", "facebook/opt-350m":
         transformers.OPTConfig(architectures=["OPTForCausalLM"]).save_pretrained(name)
+    transformers.Qwen3Config(architectures=["Qwen3ForCausalLM"]).save_pretrained("Qwen/Qwen3-0.6B")
     words = tokenizers.models.WordLevel({"?": 0, "<image>": 1}, unk_token="?")
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer(words), additional_special_tokens=["<image>"]

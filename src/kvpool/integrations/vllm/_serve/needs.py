@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from kvpool.integrations.vllm._serving.groups import Groups
-from kvpool.integrations.vllm._serving.holding import Holding
-from kvpool.integrations.vllm._serving.states import States
+from kvpool.integrations.vllm._serve.groups import Groups
+from kvpool.integrations.vllm._serve.holding import Holding
+from kvpool.integrations.vllm._serve.states import States
 
 
 class Needs(NamedTuple):
@@ -16,8 +16,8 @@ class Needs(NamedTuple):
 
     def for_pass(self, end: int, lookahead: int, *, after_load: bool) -> int:
         groups = self.groups
-        count = self._pages(min(end + lookahead, groups.max_len), at_once=False) + self._states(end)
-        if after_load and groups.states:
+        count = self._pages(min(end + lookahead, groups.max_len), at_once=False) + self._others(end)
+        if after_load and groups.states and groups.states[0].params.enable_prefix_caching:
             # The loaded state has a column of its own, unless the pass ends in the same one.
             size = groups.states[0].block_size
             count += len(groups.states) * ((self.start - 1) // size < (end - 1) // size)
@@ -25,22 +25,24 @@ class Needs(NamedTuple):
 
     def for_prompt(self, drafts: int = 0) -> int:
         whole = min(self.request.num_tokens, self.groups.max_len)
-        return self._pages(whole + drafts, at_once=True) + self._states(whole)
+        return self._pages(whole + drafts, at_once=True) + self._others(whole)
 
     def _pages(self, end: int, *, at_once: bool) -> int:
         """`at_once` counts no more of a window than it can need at one time."""
         count = 0
-        for i, group in enumerate(self.groups.attention):
+        for i, group in enumerate(self.groups.paged):
             if self.holding:
                 had = self.holding.widths[i]
             else:
-                had = max(self.hit // group.block_size, group.behind(self.start))
+                behind = group.behind(group.resumes_at(self.request, self.start))
+                had = max(self.hit // group.block_size * group.is_cached, behind)
             wanted = min(group.pages(end), group.most) if at_once else group.pages(end)
             count += max(wanted - had, 0)
         return count
 
-    def _states(self, end: int) -> int:
+    def _others(self, end: int) -> int:
+        rings = 0 if self.holding else len(self.groups.rings)
         if not self.groups.states:
-            return 0
+            return rings
         states = (self.holding and self.holding.states) or States(self.groups)
-        return states.lacking(self.request, self.start, end)
+        return rings + states.lacking(self.request, self.start, end)

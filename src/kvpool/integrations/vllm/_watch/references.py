@@ -7,21 +7,21 @@ from typing import Any
 from kvpool import CorruptionError, Owner, _internal
 from kvpool._records import plural, quoted
 from kvpool.integrations._watch import Watch
-from kvpool.integrations.vllm._detached import OUTSIDE, Deferred, Outside, Part, ids_of
-from kvpool.integrations.vllm._unscheduled import Unscheduled
+from kvpool.integrations.vllm._watch.detached import OUTSIDE, Deferred, Outside, Part, ids_of
+from kvpool.integrations.vllm._watch.unscheduled import Unscheduled
 from kvpool.shadow import ShadowPool
 
 Call = Callable[..., Any]
 
 
-class Blocks:
+class References:
     def __init__(self, watch: Watch, scheduler: Any) -> None:
         self._watch = watch
         self._pool = scheduler.kv_cache_manager.block_pool
         self._groups = scheduler.kv_cache_manager.coordinator.single_type_managers
-        self.shadow = ShadowPool(
-            watch.ledger, units=len(self._pool.blocks) - 1, first=1, name="kv", unit="block"
-        )
+        self._unreal = len(self._pool.blocks) == 1  # with no KV it has only the null block
+        units = len(self._pool.blocks) - 1 + self._unreal
+        self.shadow = ShadowPool(watch.ledger, units=units, first=1, name="kv", unit="block")
         self.deferred = Deferred(scheduler)
         self.unscheduled = Unscheduled(watch, scheduler)
         self._outside = Outside(watch)
@@ -49,16 +49,21 @@ class Blocks:
         original(blocks)
         self._took(self.shadow.share, ids_of(blocks))
 
-    def free(self, original: Call, ordered_blocks: Iterable[Any]) -> None:
-        original(self._release(list(ordered_blocks)))
+    def free(
+        self, original: Call, ordered_blocks: Iterable[Any], *args: Any, **kwargs: Any
+    ) -> None:
+        original(self._release(list(ordered_blocks)), *args, **kwargs)
 
     def unpin(self, original: Call, blocks: Iterable[Any], on_reuse: Call) -> None:
         original(self._release(list(blocks)), on_reuse)
 
-    def on_behalf(self, original: Call, request_id: str, *args: Any, **kwargs: Any) -> Any:
+    def skip(self, original: Call, request_id: str, *args: Any, **kwargs: Any) -> Any:
+        return self.on_behalf(request_id, original, request_id, *args, **kwargs)
+
+    def on_behalf(self, request_id: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         outer, self._request = self._request, request_id
         try:
-            return original(request_id, *args, **kwargs)
+            return call(*args, **kwargs)
         finally:
             self._request = outer
 
@@ -73,8 +78,16 @@ class Blocks:
             self._note_copies(request.request_id)
         return result
 
-    def take_copies(self, original: Call) -> Any:
+    def take_checkpoints(self, original: Call) -> Any:
+        """vLLM frees the blocks of a step's checkpoints and copies together, right after this."""
         result = original()
+        for orders in result[0].values():
+            for request_id, (_, block) in orders.items():
+                name = f"{request_id} (checkpoint)"
+                self.shadow.transfer(
+                    self._watch.owner(request_id), [block], self._watch.owner(name)
+                )
+                self._copies.append((name, [block]))
         if self._copies:
             self.deferred.add(self._copies)
             self._copies, self._copies_seen = [], [0] * len(self._groups)
@@ -91,7 +104,7 @@ class Blocks:
 
     def compare(self) -> None:
         """Finds a reference count that changed where there is no hook, by the free blocks."""
-        drift = self._pool.get_num_free_blocks() - self.shadow.available
+        drift = self._pool.get_num_free_blocks() - self.shadow.available + self._unreal
         if drift == self._drift:
             return
         self._drift = drift

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from kvpool.integrations.vllm._serving.holding import Holding
+from kvpool.integrations.vllm._serve.holding import Holding
 
 Ids = tuple[list[int], ...]  # for each group
 
@@ -49,9 +49,7 @@ class Tables:
         return ids[cached:]
 
     def _with_cached_columns(self) -> Iterator[tuple[list[int], int]]:
-        holding = self._holding
-        for group, ids in zip(holding.groups.all, holding.ids(), strict=True):
-            yield ids, holding.published // group.block_size
+        return zip(self._holding.ids(), self._holding.cached_columns(), strict=True)
 
 
 class NoTables:
@@ -70,3 +68,4 @@ class Hit(NamedTuple):
     """What a look-up found. The scheduler only hands it back."""
 
     needs: int  # the idle blocks that it would put to use
+    must_wait: bool  # for a window that this step is still to write

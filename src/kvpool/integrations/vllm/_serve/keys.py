@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ class Key:
 
     __slots__ = ("_lookahead", "_request_ids", "ids", "salt")
 
-    def __init__(self, request: Any, page: int, lookahead: int) -> None:
+    def __init__(self, request: Any, page: int, lookahead: int, reloads: Mapping[int, int]) -> None:
+        """`reloads` counts, for an adapter's id, how often it has had other weights."""
         self._request_ids, self._lookahead = request._all_token_ids, lookahead
         self.ids = ids = array("Q", _internal.pack_ids(self._request_ids, 0))
         if request.prompt_embeds is not None:
@@ -29,7 +31,14 @@ class Key:
             start, length = item.mm_position.offset, item.mm_position.length
             _put_digest(ids, start, start + length, repr((item.identifier, length)).encode())
         lora = request.lora_request
-        parts = request.cache_salt, lora and (lora.lora_name, lora.lora_path), [*ids[:lookahead]]
+        # The worker knows an adapter's weights by its id alone.
+        adapter = lora and (lora.lora_name, lora.lora_path, lora.lora_int_id)
+        parts = (
+            request.cache_salt,
+            adapter,
+            lora and reloads.get(lora.lora_int_id),
+            [*ids[:lookahead]],
+        )
         self.salt = repr([part or None for part in parts]) if any(parts) else None
         del ids[:lookahead]
 
@@ -38,10 +47,14 @@ class Key:
         self.ids.frombytes(_internal.pack_ids(self._request_ids, len(self.ids) + self._lookahead))
         return len(self.ids)
 
-    def for_lookup(self, *, whole: bool = False) -> "array[int]":
-        """A hit stops short of the last id, unless it may be `whole`. Shifted ids always may."""
+    def for_lookup(self) -> "array[int]":
+        """A hit stops short of the last id, which shifted ids already do."""
         self.catch_up()
-        return self.ids + array("Q", [0]) if whole or self._lookahead else self.ids
+        return self.ids + array("Q", [0]) if self._lookahead else self.ids
+
+
+def agree(one: Key, other: Key, tokens: int) -> bool:
+    return one.salt == other.salt and one.ids[:tokens] == other.ids[:tokens]
 
 
 def _put_embeddings(ids: "array[int]", request: Any, page: int) -> None:

@@ -4,21 +4,20 @@ from collections.abc import Container
 from types import SimpleNamespace
 from typing import Any
 
-from vllm.v1.request import RequestStatus
-
 from kvpool import Pin
 from kvpool.integrations._watch import Books
-from kvpool.integrations.vllm._serving.events import Events
-from kvpool.integrations.vllm._serving.groups import Groups
-from kvpool.integrations.vllm._serving.holding import Holding
-from kvpool.integrations.vllm._serving.keys import Key
-from kvpool.integrations.vllm._serving.needs import Needs
-from kvpool.integrations.vllm._serving.pins import Pins
-from kvpool.integrations.vllm._serving.readings import Readings
-from kvpool.integrations.vllm._serving.tables import Hit, Tables
+from kvpool.integrations.vllm import _vllm
+from kvpool.integrations.vllm._serve import keys, states
+from kvpool.integrations.vllm._serve.events import RouterEvents
+from kvpool.integrations.vllm._serve.groups import Groups
+from kvpool.integrations.vllm._serve.holding import Holding
+from kvpool.integrations.vllm._serve.needs import Needs
+from kvpool.integrations.vllm._serve.pins import Pins
+from kvpool.integrations.vllm._serve.readings import Readings
+from kvpool.integrations.vllm._serve.tables import Hit, Tables
 
-_WAITING = RequestStatus.WAITING, RequestStatus.PREEMPTED
-_RUNNING = RequestStatus.RUNNING
+_WAITING = _vllm.RequestStatus.WAITING, _vllm.RequestStatus.PREEMPTED
+_RUNNING = _vllm.RequestStatus.RUNNING
 
 
 class Manager(Readings):
@@ -27,20 +26,25 @@ class Manager(Readings):
 
     def __init__(self, books: Books, kv_cache_config: Any, **options: Any) -> None:
         groups = Groups(books.ledger, kv_cache_config, options)
-        super().__init__(groups, log_stats=options["log_stats"])
-        self._books, self.kv_cache_config, self.pins = books, kv_cache_config, Pins(books)
+        super().__init__(groups, kv_cache_config, collect_stats=options["collect_stats"])
+        self._books, self.pins = books, Pins(books)
         self.watermark_blocks = int(options["watermark"] * kv_cache_config.num_blocks)
         self.block_pool = SimpleNamespace(
             get_num_free_blocks=lambda: groups.blocks.available, free_blocks=self.pins.release
         )
         self._scheduled: dict[str, int] = {}  # this step's chunks that are not yet cached
-        self._checkpoints: list[tuple[int, Key]] = []  # those that this step has yet to compute
+        # What this step has cached and has yet to compute, by the length of a hit that reads it.
+        self._new_states: list[tuple[int, keys.Key]] = []
+        self._new_windows: list[tuple[int, keys.Key]] = []
+        self._inside: dict[str, int] = {}  # where the passes start that write a checkpoint
         # In a hybrid, a block that held a state would read as NaN past a sequence's end.
         self._zeroes: bool = kv_cache_config.needs_kv_cache_zeroing
         self._to_zero: list[int] = []
-        self._events = None
+        self.is_preempting = False
+        self.freed_unfinished: list[Any] = []  # requests that must start again, if they go on
+        self.events = None
         if groups.cache is not None and options["enable_kv_cache_events"]:
-            self._events = Events(groups, groups.cache)
+            self.events = RouterEvents(groups, groups.cache, kv_cache_config)
 
     # Looking up
 
@@ -48,34 +52,26 @@ class Manager(Readings):
         self, request: Any, max_cache_hit_length: int | None = None
     ) -> tuple[Any, int, int]:
         """Also gives where the request parts from earlier ones, if that is past its hit."""
-        groups = self.groups
-        if groups.cache is None or request.skip_reading_prefix_cache:
-            return self.empty_kv_cache_blocks, 0, 0
         self.publish()
-        key = self._key(request)
-        # With several groups, vLLM lets the page that is dropped below hold the last token.
-        ids = key.for_lookup(whole=groups.drops_a_page and len(groups.all) > 1)
-        found = groups.cache.probe(ids, salt=key.salt, limit=max_cache_hit_length)
-        if groups.drops_a_page and found.known:  # a draft's last KV depends on the token after it
-            found = groups.cache.probe(ids, salt=key.salt, limit=max(found.known - groups.page, 0))
-        known = found.known // groups.page * groups.page
-        parts = known if known > found.tokens and len(groups.all) > 1 else 0
+        found = self.probe(request, request.get_max_cache_hit_length(max_cache_hit_length))
+        if found is None:
+            return self.empty_kv_cache_blocks, 0, 0
+        parts = found.known if found.known > found.tokens and len(self.groups.all) > 1 else 0
         if not found.tokens:
             return self.empty_kv_cache_blocks, 0, parts
-        return Hit(sum(found.needs)), found.tokens, parts
+        must_wait = any(
+            tokens <= found.tokens and keys.agree(key, request.kvpool_key, tokens)
+            for tokens, key in self._new_windows
+        )
+        return Hit(sum(found.needs), must_wait), found.tokens, parts
 
     def get_computed_blocks_for_connector(
         self, request: Any, max_cache_hit_length: int | None = None
     ) -> tuple[Any, int, int, bool]:
         return *self.get_computed_blocks(request, max_cache_hit_length), False
 
-    def _key(self, request: Any) -> Key:
-        key: Key | None = vars(request).get("kvpool_key")
-        if key is None:
-            key = request.kvpool_key = Key(request, self.groups.page, self.groups.lookahead)
-            if self._events and (lora := request.lora_request):
-                self._events.lora_ids[lora.lora_name] = lora.adapter_id
-        return key
+    def defers_hit(self, new_computed_blocks: Hit) -> bool:
+        return new_computed_blocks.must_wait
 
     # Allocating
 
@@ -89,9 +85,11 @@ class Manager(Readings):
         if start + num_new_tokens + num_lookahead_tokens <= holding.room:
             return self.empty_kv_cache_blocks
         if holding.request is None:
-            holding.seqs[0].extend(num_new_tokens)  # it has been freed, and the books name that
-        settle = holding.trim if holding.room < 0 else holding.settle
-        settle(start - request.num_in_flight_tokens)
+            self.report_use(holding)
+            return None
+        holding.settle(processed := start - request.num_in_flight_tokens)
+        if holding.room < 0:
+            holding.trim(processed)
         return self._grow(holding, start, start + num_new_tokens, num_lookahead_tokens)
 
     def _grow(self, holding: Holding, start: int, end: int, lookahead: int) -> Tables | None:
@@ -104,6 +102,8 @@ class Manager(Readings):
             return None
         if holding.published + self.groups.page <= holding.prefill_end:
             self._scheduled[request.request_id] = end
+        if states and states.inside:
+            self._inside[request.request_id] = start
         holding.measure_room(processed, end)
         if self._zeroes:
             self._to_zero += holding.pages_from(before)
@@ -131,7 +131,11 @@ class Manager(Readings):
         end = start + num_new_tokens
         holding = self.holdings.get(request.request_id)
         if holding:
-            holding.trim(start - request.num_in_flight_tokens)
+            holding.settle(processed := start - request.num_in_flight_tokens)
+            holding.trim(processed)
+        elif request.num_computed_tokens and "kvpool_holding" in vars(request):
+            self.report_use(request.kvpool_holding)
+            return None
         spare = groups.blocks.available - (new_computed_blocks.needs if hit else 0)
         if has_scheduled_reqs and request.status in _WAITING:
             spare -= self.watermark_blocks
@@ -139,51 +143,78 @@ class Manager(Readings):
         if (
             (full_sequence_must_fit and needs.for_prompt() > spare)
             or needs.for_pass(end, lookahead, after_load=loaded > 0) > spare - reserved_blocks
-            or (hit and self._is_being_computed(request, hit))
+            or (hit and self._state_is_being_computed(request, hit))
         ):
             return None
-        holding = holding or self._open(request, hit)
+        is_new, holding = holding is None, holding or self._open(request, hit)
+        before = list(holding.widths)
         if loaded:
-            before = list(holding.widths)
             holding.expect_load(start)
-            if self._zeroes:
-                self._to_zero += holding.pages_from(before, but=skip_zeroing_group_ids)
+        elif hit:
+            holding.skip_to(start)
+        if self._zeroes:
+            self._to_zero += holding.pages_from(before, but=skip_zeroing_group_ids)
         tables = self._grow(holding, start, end, lookahead)
+        assert tables or not is_new, "it has taken more blocks than were counted"
         if delay_cache_blocks and tables:
             self.pins.begin_transfer(holding, "load")
         return tables
 
     def _open(self, request: Any, hit: int) -> Holding:
         groups, owner = self.groups, self._books.ledger.owner(request.request_id)
-        key = None if groups.cache is None else self._key(request)
+        key = None if groups.cache is None else self.key_of(request)
         holding = request.kvpool_holding = Holding(groups, owner, request, key, hit)
         self.holdings[request.request_id] = holding
+        matched: tuple[Any, ...] = ()
         if groups.cache is not None and key is not None:
-            holding.adopt(groups.cache.match(owner, key.for_lookup(), salt=key.salt, limit=hit))
-        else:
-            holding.adopt(groups.ledger.alloc(owner, *[(g.pool, 0) for g in groups.attention]))
+            matched = groups.cache.match(owner, key.for_lookup(), salt=key.salt, limit=hit)
+        holding.adopt(matched, groups.ledger.alloc(owner, *groups.uncached))
+        if self.events and hit and request.kv_cache_report_mode == "full":
+            self.events.report_hit(request, hit)
         return holding
 
-    def _is_being_computed(self, request: Any, hit: int) -> bool:
+    def _state_is_being_computed(self, request: Any, hit: int) -> bool:
         """A pass can read pages that it is writing, but copies a state before it runs."""
         key = request.kvpool_key
-        return any(
-            tokens == hit and other.salt == key.salt and other.ids[:hit] == key.ids[:hit]
-            for tokens, other in self._checkpoints
-        )
+        return any(at == hit and keys.agree(other, key, hit) for at, other in self._new_states)
+
+    def report_use(self, holding: Holding) -> None:
+        """Of one that has been freed. Its spent lease names that."""
+        with self._books.surviving():
+            if holding.witness:
+                holding.witness.extend(1)
 
     def record_blocks_for_zeroing(self, request_id: str, start_token: int) -> None:
-        starts = [group.pages(start_token) for group in self.groups.attention]
+        starts = [group.pages(start_token) for group in self.groups.paged]
         self._to_zero += self.holdings[request_id].pages_from(starts)
 
     def take_new_block_ids(self) -> list[int]:
         ids, self._to_zero = self._to_zero, []
         return ids
 
+    def take_mamba_prefill_checkpoints(self) -> tuple[dict[int, Any], list[Pin]]:
+        """For each group and request, how far into its pass to write one, and to which block. The
+        step has taken all its blocks by now, so these can be let go."""
+        self.publish()
+        orders: dict[int, dict[str, tuple[int, int]]] = {}
+        pins = []
+        while self._inside:
+            request_id, start = self._inside.popitem()
+            holding = self.holdings[request_id]
+            assert holding.states
+            ((tokens, column),) = holding.states.inside.items()
+            for group, state in zip(self.groups.states, column, strict=True):
+                orders.setdefault(group.place, {})[request_id] = tokens - start, state.slot
+            if self.pins.covers_steps:
+                pins.append(self.pins.cover_step(holding, column))
+            states.release(holding.states.inside)
+        return orders, pins
+
     # Caching
 
     def new_step_starts(self) -> None:
-        self._checkpoints.clear()
+        self._new_states.clear()
+        self._new_windows.clear()
 
     def publish(self) -> None:
         """Caches this step's chunks. Only once its preemptions are over is each one certain."""
@@ -192,24 +223,29 @@ class Manager(Readings):
         for request_id, end in self._scheduled.items():
             holding = self.holdings[request_id]
             if key := holding.key:
-                self._checkpoints += [(tokens, key) for tokens in holding.publish(end)]
+                before = holding.published
+                self._new_states += [(tokens, key) for tokens in holding.publish(end)]
+                if self.groups.reads_early and holding.published > before:
+                    self._new_windows.append((before + self.groups.page, key))
         self._scheduled.clear()
 
     def cache_blocks(self, request: Any, num_computed_tokens: int) -> None:
         """vLLM says this of every result, but only a load's is news."""
-        if request.status is not _RUNNING and (holding := self.holdings.get(request.request_id)):
+        if request.status is _vllm.RequestStatus.WAITING_FOR_REMOTE_KVS and (
+            holding := self.holdings.get(request.request_id)
+        ):
             holding.loaded = 0
             # Its last token is computed again, and a state that has consumed it is no checkpoint.
             holding.publish(min(num_computed_tokens, request.num_tokens - 1))
 
     def take_events(self) -> list[Any]:
-        return self._events.take() if self._events else []
+        return self.events.take() if self.events else []
 
     def reset_prefix_cache(self) -> bool:
         if self.usage:
             return False
-        if self.groups.cache is not None:
-            self.groups.cache.clear()
+        if cache := self.events or self.groups.cache:
+            cache.clear()
         if self.prefix_cache_stats is not None:
             self.prefix_cache_stats.reset = True
         return True
@@ -217,40 +253,57 @@ class Manager(Readings):
     def evict_blocks(self, block_ids: set[int]) -> None:
         """A connector says that these are not what they should be. A load is cached only once it
         has succeeded, so they seldom are; the cache cannot forget less than a whole salt."""
-        cache = self.groups.cache
         for holding in self.holdings.values():
-            if cache is not None and holding.key and not block_ids.isdisjoint(holding.cached_ids()):
-                cache.forget(holding.key.salt)
+            if self.groups.cache is None or not (key := holding.key):
+                continue
+            for ids, cached in zip(holding.ids(), holding.cached_columns(), strict=True):
+                if not block_ids.isdisjoint(filter(None, ids)):
+                    holding.key = None
+                if not block_ids.isdisjoint(filter(None, ids[:cached])):
+                    self.groups.cache.forget(key.salt)
 
-    def next_turn(self, request: Any) -> None:
-        """A streaming session has replaced its last token with more input."""
+    def rekey(self, request: Any, *, keep_caching: bool) -> None:
+        """What its KV depends on has changed."""
         vars(request).pop("kvpool_key", None)
         if (holding := self.holdings.get(request.request_id)) and holding.key:
-            # Its draft KV was computed for the token that has gone, and so fits no key.
-            holding.key = None if self.groups.lookahead else self._key(request)
-            holding.prefill_end = request.num_tokens
+            holding.key = self.key_of(request) if keep_caching else None
+            holding.prefill_end, holding.room = request.num_tokens, -1
 
     # Letting go
 
     def remove_skipped_blocks(
         self, request_id: str, processed_computed_tokens: int, num_prompt_tokens: int | None = None
     ) -> None:
+        """Before a send. Whoever loads a whole prompt computes its last token again, and needs
+        that token's window."""
         if holding := self.holdings.get(request_id):
-            holding.trim(processed_computed_tokens)
+            holding.publish_all()
+            holding.trim(processed_computed_tokens - 1)
 
     def free(self, request: Any) -> None:
         """vLLM also frees a request that holds nothing, as when it aborts one that is waiting."""
-        if holding := self.holdings.pop(request.request_id, None):
-            self._scheduled.pop(request.request_id, None)
-            holding.owner.retire(holding.end())
-        elif (holding := vars(request).get("kvpool_holding")) and holding.final:
-            holding.seqs[0].release()  # the books name it
+        self._free(request, behind_a_step=False)
 
     def pop_blocks_for_free(self, request: Any) -> list[Pin]:
         """The scheduler gives the pin to `block_pool.free_blocks` after its step in flight."""
-        holding = self.holdings.get(request.request_id)
-        pins = [self.pins.cover_step(holding)] if holding else []
-        self.free(request)
+        return self._free(request, behind_a_step=True)
+
+    def _free(self, request: Any, *, behind_a_step: bool) -> list[Pin]:
+        holding: Holding | None = vars(request).get("kvpool_holding")
+        if holding is None or holding.request is None:
+            if holding and holding.final and holding.witness:
+                holding.witness.release()  # the books name it
+            return []
+        holding.publish_all()  # first, since a pinned state cannot be cached
+        pins = [self.pins.cover_step(holding)] if behind_a_step else []
+        if not request.is_finished() and not self.is_preempting:
+            self.freed_unfinished.append(request)
+            if request.status is _RUNNING and self._books.logging:
+                self.pins.doubtful.append(self.pins.cover_step(holding))
+        del self.holdings[request.request_id]
+        self._scheduled.pop(request.request_id, None)
+        self._inside.pop(request.request_id, None)
+        holding.owner.retire(holding.end(preempted=self.is_preempting))
         return pins
 
     def close(self) -> None:

@@ -1,0 +1,214 @@
+"""What a vLLM scheduler does differently when it serves from kvpool's books."""
+
+import functools
+import operator
+import weakref
+from typing import Any
+
+from kvpool import DoubleReleaseError, Ledger, _internal
+from kvpool._records import quoted
+from kvpool.integrations import _watch
+from kvpool.integrations.vllm import _vllm
+from kvpool.integrations.vllm._base import Base
+from kvpool.integrations.vllm._serve import support
+from kvpool.integrations.vllm._serve.manager import Manager
+
+_owner_of = operator.attrgetter("kvpool_holding.owner")
+
+
+class Serving(Base):
+    """`schedule` itself is vLLM's own."""
+
+    ledger: Ledger
+    kv_cache_manager: Manager
+
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        self.check_settings(vllm_config)
+        # The books are the allocator, so KVPOOL_WATCH=0 has nothing to turn off.
+        self._books = _watch.Books("vLLM", _watch.mode(default="raise"))
+        self.ledger = self._books.ledger
+        # vLLM has no setting for its manager, and connectors bind to it before this returns.
+        module = _vllm.scheduler_module
+        theirs, module.KVCacheManager = module.KVCacheManager, self._make_manager
+        try:
+            super().__init__(vllm_config, *args, **kwargs)
+        finally:
+            module.KVCacheManager = theirs
+        if not isinstance(self.kv_cache_manager, Manager):
+            raise support.refusal("its scheduler has made a cache manager of its own")
+        self._pins = self.kv_cache_manager.pins
+        self._pins.covers_steps = self.defer_block_free
+        if self.cache_config.block_size != self.block_size and self.prefill_chunk_alignment == 1:
+            self._mamba_block_aligned_split = self._split_at_checkpoints
+        self._report_to_front_end(self._books)
+        _hear_of_adapters()
+        # An engine in the caller's own process may be dropped without a shutdown.
+        self._close = weakref.finalize(self, self.kv_cache_manager.close)
+
+    @classmethod
+    def check_settings(cls, vllm_config: Any) -> None:
+        super().check_settings(vllm_config)
+        support.require_settings(vllm_config)
+
+    def _make_manager(self, kv_cache_config: Any, **options: Any) -> Manager:
+        support.require_cache(self.vllm_config, kv_cache_config, options)
+        support.require_connector(self.connector)
+        return Manager(self._books, kv_cache_config, **options)
+
+    def add_request(self, request: Any) -> None:
+        if self.connector is None and self.kv_cache_manager.events is None:
+            request._block_hasher = None  # nobody would read the hashes of its answer
+        if (lora := request.lora_request) and lora.load_inplace:
+            self.adapter_changed(lora.lora_int_id)
+        super().add_request(request)
+
+    def adapter_changed(self, lora_id: int) -> None:
+        self.kv_cache_manager.reloads[lora_id] += 1
+        for request in self.requests.values():
+            if request.lora_request and request.lora_request.lora_int_id == lora_id:
+                self.kv_cache_manager.rekey(request, keep_caching=False)
+
+    # A step, and its checks
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        manager, pins, in_flight = self.kv_cache_manager, self._pins, self.sched_step_seq
+        if manager.freed_unfinished:
+            self._check_early_frees()
+        plan = super().schedule(*args, **kwargs)
+        if pins.slid:
+            self.deferred_frees.append((in_flight, pins.slid))
+            pins.slid = []
+        if manager.freed_unfinished and not self._books.logging:
+            self._check_early_frees()
+        self._check_leaks()
+        self._books.export_if_due()
+        return plan
+
+    def _check_early_frees(self) -> None:
+        """Whoever was freed must start again from its first token."""
+        manager, pins = self.kv_cache_manager, self._pins
+        while manager.freed_unfinished:
+            request = manager.freed_unfinished.pop()
+            goes_on = request.num_computed_tokens and not request.is_finished()
+            if goes_on and request.kvpool_holding.request is None:
+                manager.report_use(request.kvpool_holding)
+                self.fail(request)
+        pins.release(pins.doubtful)
+        pins.doubtful.clear()
+
+    def _check_leaks(self) -> None:
+        holdings = self.kv_cache_manager.holdings
+        live, lost = [*map(_owner_of, self.running)], set()
+        if len(live) != len(holdings) or self.kv_cache_manager.freed_unfinished:
+            lost = self._lost()
+            live = [holding.owner for id, holding in holdings.items() if id not in lost]
+        self.ledger.check(live)
+        for id in lost:  # it was logged
+            request = holdings[id].request
+            if self.requests.get(id) is not request:
+                self._free_request_blocks(request)
+            elif request.is_finished():
+                self._free_blocks(request)
+            else:
+                self.fail(request)
+
+    def _lost(self) -> set[str]:
+        """Whoever holds blocks must be running, waiting, failing or known to a connector."""
+        lost = self.kv_cache_manager.holdings.keys() - self._pins.transfers.keys()
+        lost -= self.grammar_compile_error_reqs.keys()
+        for queue in self.running, self.kv_holding_waiting, self.waiting, self.async_kv_waiting:
+            if lost:
+                lost.difference_update(request.request_id for request in queue)
+        return lost
+
+    def _has_leak(self) -> bool:
+        return bool(self.kv_cache_manager.freed_unfinished or self._lost())
+
+    def _split_at_checkpoints(self, request: Any, num_new_tokens: int, *found: int) -> int:
+        """vLLM ends chunks on its smallest blocks, and a hit must end on a block of every group."""
+        count = super()._mamba_block_aligned_split(request, num_new_tokens, *found)
+        start = request.num_computed_tokens + sum(found)
+        return self.kv_cache_manager.up_to_checkpoint(request, start, count)
+
+    # Letting go
+
+    def _preempt_request(self, request: Any, *args: Any, **kwargs: Any) -> None:
+        self.kv_cache_manager.is_preempting = True
+        try:
+            super()._preempt_request(request, *args, **kwargs)
+        finally:
+            self.kv_cache_manager.is_preempting = False
+
+    def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        result = super()._free_request(request, *args, **kwargs)
+        holding = self.kv_cache_manager.holdings.get(request.request_id)
+        if holding and request.request_id in self._kv_transfer_req_ids:  # its free was delayed
+            self._pins.begin_transfer(holding, "send")
+        return result
+
+    def _free_blocks(self, request: Any) -> None:
+        if self.requests.get(request.request_id) is request:
+            super()._free_blocks(request)
+        else:
+            self._free_request_blocks(request)  # a second time, which the books name
+
+    def _update_from_kv_xfer_finished(self, kv_connector_output: Any) -> None:
+        sent = kv_connector_output.finished_sending
+        for id in sent - self.requests.keys() if sent else ():
+            sent.remove(id)
+            headline = f"a connector has ended a send of {quoted(id)}, which was already freed"
+            story = [("released again", _internal.here(self.ledger))]
+            _internal.violate(self.ledger, DoubleReleaseError, headline, None, story)
+        # After vLLM's frees, since a connector may add to what it reports as it hears of it.
+        super()._update_from_kv_xfer_finished(kv_connector_output)
+        self._pins.end_transfers(kv_connector_output.finished_recving or ())
+        self._pins.end_transfers(kv_connector_output.finished_sending or ())
+
+    # Going back
+
+    def _update_waiting_for_remote_kv(self, request: Any) -> None:
+        holding = self.kv_cache_manager.holdings.get(request.request_id)
+        failed = request.request_id in self.failed_recving_kv_req_ids
+        if failed and holding and holding.lacks_its_window():
+            request.num_computed_tokens = 0
+        super()._update_waiting_for_remote_kv(request)
+
+    def _handle_stopped_request(self, request: Any) -> Any:
+        finished = super()._handle_stopped_request(request)
+        # A session's state cannot give back the drafts or the step that went past its turn's end.
+        groups = self.kv_cache_manager.groups
+        overran = self.num_spec_tokens or request.num_in_flight_tokens
+        if not finished and overran and (groups.states or groups.rings):
+            self._free_request_blocks(request)
+            self.reset_preempted_req_ids.add(request.request_id)  # or the worker keeps its column
+            request.num_computed_tokens = 0
+        return finished
+
+    def _update_request_as_session(self, session: Any, update: Any) -> Any:
+        if taken := super()._update_request_as_session(session, update):
+            # Its draft KV was computed for the token that has gone, and so fits no key.
+            self.kv_cache_manager.rekey(session, keep_caching=not self.num_hash_lookahead_tokens)
+        return taken
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._close()
+
+
+@functools.cache
+def _hear_of_adapters() -> None:
+    """vLLM gives an adapter's id other weights without telling the scheduler."""
+    add, remove = _vllm.EngineCore.add_lora, _vllm.EngineCore.remove_lora
+
+    def add_lora(core: Any, lora_request: Any) -> Any:
+        if isinstance(core.scheduler, Serving) and lora_request.load_inplace:
+            core.scheduler.adapter_changed(lora_request.lora_int_id)
+        return add(core, lora_request)
+
+    def remove_lora(core: Any, lora_id: int) -> Any:
+        if isinstance(core.scheduler, Serving):
+            core.scheduler.adapter_changed(lora_id)
+        return remove(core, lora_id)
+
+    _vllm.EngineCore.add_lora = functools.wraps(add)(add_lora)
+    _vllm.EngineCore.remove_lora = functools.wraps(remove)(remove_lora)

@@ -1,0 +1,94 @@
+"""What kvpool's books can serve. Anything else stops start-up."""
+
+import dataclasses
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from kvpool.integrations.vllm import _contract, _vllm
+from kvpool.integrations.vllm._serve.groups import CHUNKED, KINDS, STATE
+
+
+def refusal(reason: str) -> RuntimeError:
+    return RuntimeError(
+        f"kvpool cannot serve this vLLM: {reason}. To keep vLLM's own allocator and have kvpool "
+        "watch it, name kvpool.integrations.vllm.Scheduler"
+    )
+
+
+def require_settings(vllm_config: Any) -> None:
+    for path, (value, reason) in _contract.REFUSED_SETTINGS.items():
+        part, _, name = path.partition(".")
+        config = getattr(vllm_config, part)
+        if config is not None and operator.attrgetter(name)(config) != value:
+            raise refusal(reason)
+    for part, served in _contract.SERVED_SETTINGS.items():
+        config = getattr(vllm_config, part)
+        for field in dataclasses.fields(config):
+            known = (
+                field.name in served.split() or f"{part}.{field.name}" in _contract.REFUSED_SETTINGS
+            )
+            default = getattr(field.default, "default", field.default)  # in pydantic's Field
+            if not known and getattr(config, field.name) != default:
+                raise refusal(f"kvpool does not know the setting {part}.{field.name}")
+
+
+def require_cache(vllm_config: Any, config: Any, options: dict[str, Any]) -> None:
+    """`config` and `options` are the arguments of vLLM's own manager."""
+    for reason in _objections(vllm_config, config, options):
+        raise refusal(reason)
+
+
+def _objections(vllm_config: Any, config: Any, options: dict[str, Any]) -> Iterator[str]:
+    groups, page = config.kv_cache_groups, options["scheduler_block_size"]
+    for name in options.keys() - _contract.MANAGER_OPTIONS.split():
+        yield f"kvpool does not know its cache manager's option {name}"
+    for group in groups:
+        if group.manager_cls not in KINDS:
+            yield f"it has a cache group of {group.manager_cls.__name__}"
+        params = group.manager_config.params
+        chunked = KINDS[group.manager_cls] == CHUNKED
+        if chunked and options["enable_caching"] and params.attention_chunk_size % page:
+            yield f"its attention's chunks are not whole blocks of {page} tokens"
+    states = [group for group in groups if KINDS[group.manager_cls] == STATE]
+    if len({(group.block_size, group.manager_config) for group in states}) > 1:
+        yield "its state groups differ in their blocks"
+    if states and any(group.prefix_replay_tokens for group in groups):
+        yield "a replay would feed its states the same tokens twice"
+    unit = vllm_config.cache_config.prefix_match_unit
+    if states and options["enable_caching"] and unit not in (None, page):
+        yield f"--prefix-match-unit {unit} needs hits inside a block"
+    if any(group.manager_cls is _vllm.DFlashSlidingWindowManager for group in groups):
+        needed = sum(_most_blocks(group, vllm_config) for group in groups)
+        if needed >= config.num_blocks:
+            yield (
+                f"with its drafter's whole window, the longest request needs {needed} blocks, and "
+                f"there are {config.num_blocks - 1}: lower --max-model-len"
+            )
+
+
+def _most_blocks(group: Any, vllm_config: Any) -> int:
+    rules = group.manager_cls
+    if rules is _vllm.DFlashSlidingWindowManager:
+        rules = _vllm.SlidingWindowManager
+    most: int = rules.max_allocated_blocks_per_request(
+        group.manager_config, group.block_size, group.dcp_sharded, vllm_config
+    )
+    return most
+
+
+def require_connector(connector: Any) -> None:
+    """One of vLLM's own must be on the list. Any other must ask for nothing but block ids."""
+    if connector is None:
+        return
+    cls = type(connector)
+    if cls.__name__ == "MultiConnector":
+        for each in connector._connectors:
+            require_connector(each)
+        return
+    theirs = next(base for base in cls.__mro__ if base.__module__.startswith("vllm."))
+    binds = "bind_kv_cache_manager", "bind_gpu_block_pool"
+    if any(getattr(cls, name) is not getattr(theirs, name) for name in binds):
+        raise refusal(f"{cls.__name__} works on vLLM's own block pool, and not only on block ids")
+    if theirs is not _vllm.KVConnectorBase_V1 and theirs.__name__ not in _contract.CONNECTORS:
+        raise refusal(f"{cls.__name__} has not been run on kvpool's books")

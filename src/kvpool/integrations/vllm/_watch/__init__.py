@@ -1,0 +1,1 @@
+"""vLLM with its own allocator, and kvpool's shadow of it."""

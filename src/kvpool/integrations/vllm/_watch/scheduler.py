@@ -1,0 +1,77 @@
+"""Where the watcher hooks into vLLM's scheduler, and the configurations that it refuses."""
+
+from typing import Any
+
+from kvpool import Ledger
+from kvpool.integrations import _watch
+from kvpool.integrations._watch import Hook
+from kvpool.integrations.vllm import _contract
+from kvpool.integrations.vllm._base import Base
+from kvpool.integrations.vllm._watch.references import References
+from kvpool.integrations.vllm._watch.requests import Endings
+
+
+class Watching(Base):
+    ledger: Ledger | None = None
+    _endings: Endings | None = None
+
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        self.check_settings(vllm_config)
+        super().__init__(vllm_config, *args, **kwargs)
+        mode = _watch.mode(default="raise")  # naming the class is the switch
+        if mode == "off":
+            return
+        manager = self.kv_cache_manager
+        if self.kv_cache_config.hisparse_host_num_blocks is not None or any(
+            group.block_pool is not manager.block_pool
+            for group in manager.coordinator.single_type_managers
+        ):
+            raise _watch.cannot_watch("vLLM", "it has more than one block pool, as with HiSparse")
+        # Whole stacks, as nearly every free comes through the same two lines of vLLM.
+        watch = _watch.Watch("vLLM", mode, stacks=True)
+        references = References(watch, self)
+        self.ledger, self._endings = watch.ledger, Endings(watch, self, references)
+        roots = {
+            "Scheduler": self,
+            "ECConnectorBase": self.ec_connector,
+            "KVCacheManager": manager,
+            "KVCacheCoordinator": manager.coordinator,
+            "BlockPool": manager.block_pool,
+        }
+        hooks = [
+            Hook(target, _contract.parameters_of(target), around)
+            for target, around in _hooks(references, self._endings).items()
+            if roots[target.partition(".")[0]] is not None
+        ]
+        _watch.apply_hooks("vLLM", hooks, roots)
+        references.adopt()
+        self._report_to_front_end(watch)
+
+    def _has_leak(self) -> bool:
+        return self._endings is not None and self._endings.has_leak()
+
+
+def _hooks(references: References, endings: Endings) -> dict[str, Any]:
+    return {
+        # Where a reference count changes.
+        "BlockPool.get_new_blocks": references.get_new,
+        "BlockPool.touch": references.touch,
+        "BlockPool.free_blocks": references.free,
+        "BlockPool.unpin_blocks": references.unpin,
+        # For whom.
+        "KVCacheManager.allocate_slots": references.allocate,
+        "KVCacheManager.remove_skipped_blocks": references.skip,
+        "KVCacheCoordinator.free": endings.free,
+        # What leaves its request now, to be freed after a step in flight.
+        "KVCacheCoordinator.pop_blocks_for_free": endings.pop,
+        "KVCacheManager.take_mamba_prefill_checkpoints": references.take_checkpoints,
+        "Scheduler._preempt_request": references.unscheduled.preempt,
+        # A request's end, which a connector may delay.
+        "Scheduler._free_request": endings.finish,
+        "Scheduler._connector_finished": endings.ask_connector,
+        "ECConnectorBase.request_finished": endings.ask_connector,
+        "Scheduler._free_blocks": endings.forget,
+        "Scheduler.schedule": endings.schedule,
+        "Scheduler.update_from_output": endings.update,
+        "Scheduler.shutdown": endings.shutdown,
+    }

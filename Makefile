@@ -6,7 +6,7 @@ NATIVE := CMakeLists.txt $(shell find csrc bench/native -type f)
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cpp' '*.cu')
 
-.PHONY: setup demo test test-strict test-cpp test-engines test-vllm-nixl test-vllm-upstream vllm-contract soak-sglang test-packaging lint format bench bench-vllm bench-kernels engines engines-wheel gpu-check clean
+.PHONY: setup demo test test-strict test-cpp test-engines test-vllm-nixl test-vllm-upstream vllm-contract soak-sglang test-packaging test-transformers-oldest lint format bench bench-vllm bench-kernels engines engines-wheel gpu-check clean
 
 setup: $(VENV)/.built
 
@@ -63,6 +63,14 @@ vllm-contract:
 soak-sglang: engines-wheel
 	KVPOOL_SOAK=$(or $(REQUESTS),100) tools/engines/python sglang -m pytest -s \
 	  tests/engines/sglang_/test_random_traffic.py
+
+# The oldest transformers that the extra allows, ahead of the newest, which $(VENV) has. Plugins are
+# named, since those that $(VENV) declares may be missing from the older packages.
+test-transformers-oldest: setup
+	rm -rf build/transformers-oldest
+	$(BIN)/python -m pip install --quiet --target build/transformers-oldest transformers==5.17.0
+	PYTHONPATH=build/transformers-oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin \
+	  --quiet tests/transformers_
 
 test-packaging: setup
 	.ci/packaging

@@ -140,7 +140,7 @@ class Engine:
             pass
         for request in reversed(list(self.running)):
             self.retract(request, keep_shared=False)
-        self.ledger.sleep()
+        self.ledger.sleep(keep_host_cache=True)  # the weights will be the same
 
     def _drop_a_backup(self) -> bool:
         """Frees the pages that one backup keeps on the device. Its request is computed again."""

@@ -1,13 +1,17 @@
 """`PagedCache` under `generate()` and in a loop, and `PagedModel.forward`."""
 
 import copy
+import runpy
+import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 import torch
 from transformers_.zoo import TINY, stock, tokens
 
 import kvpool
-from kvpool.integrations.transformers import PagedCache, PagedModel
+from kvpool.integrations.transformers import PagedCache, PagedModel, _version
 
 PROMPT = tokens(0, 11)
 
@@ -101,11 +105,12 @@ def test_a_pass_that_fails_commits_nothing_and_can_be_repeated(start):
     torch.testing.assert_close(ours, theirs, atol=1e-2, rtol=1e-2)
 
 
-@pytest.mark.parametrize("extended", [1, 2], ids=["by forward", "by the caller"])
-def test_a_state_whose_pass_was_discarded_is_neither_run_nor_forked(start, extended):
+def test_a_state_whose_pass_was_discarded_is_neither_run_nor_forked(start):
     _, paged, _ = start("falcon_h1")
-    row = start.ledger.alloc(start.owner, (paged.kv[0], 0), paged.state)
-    start.ledger.extend(row[:extended], 4)
+    row = start.ledger.alloc(start.owner, (paged.kv[0], 4), paged.state)
+    with pytest.raises(ValueError, match="StateLease.* room for 4 new tokens, got 0"):
+        paged.forward([row], [PROMPT[:4]])
+    row[1].extend(4)
     paged.forward([row], [PROMPT[:4]])
     assert (row[1].tokens, row[1].committed) == (4, 0)
     with pytest.raises(ValueError, match="consumed 4 tokens that were not committed"):
@@ -138,6 +143,32 @@ def test_rows_of_different_lengths_ignore_what_page_zero_holds(start):
     ours = paged.forward(rows, [text[-2:] for text in texts])
     theirs = torch.cat([model(tensor(model, text)).logits[:, -2:] for text in texts])
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+def test_a_backward_pass_is_refused_however_it_reaches_the_cache(start):
+    model, _, cache = start("llama")
+    ids, weight = tensor(model, PROMPT), model.model.embed_tokens.weight
+    inner = []
+    with model.model.norm.register_forward_hook(lambda *call: inner.append(call[-1])):
+        first = model(ids, labels=ids, past_key_values=cache)
+    second = model(ids, past_key_values=cache, return_dict=False)
+    for result in (first.loss, first.logits, inner[0], second[0]):
+        with pytest.raises(NotImplementedError, match="gradients do not flow"):
+            torch.autograd.grad(result.sum(), weight, retain_graph=True)
+    assert torch.autograd.grad(model(ids, labels=ids).loss, weight)[0].any()
+
+
+@pytest.mark.parametrize("version", ["5.16.2", "5.28.0.dev0", "6.0.0"])
+def test_an_untested_transformers_is_refused_by_name(monkeypatch, version):
+    # transformers replaces its own module as it loads, so the one to patch is looked up now.
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
+    with pytest.raises(ImportError, match=f"needs transformers{_version.TESTED}, got {version}"):
+        runpy.run_path(_version.__file__)
+
+
+def test_the_extra_declares_the_range_that_is_accepted():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"]["transformers"] == [f"transformers{_version.TESTED}"]
 
 
 def test_what_cannot_be_done_is_refused_by_name(start, load):

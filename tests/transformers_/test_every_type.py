@@ -53,69 +53,6 @@ def test_generate_and_forward_agree_with_transformers(build, owner, name, settin
     torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=2e-3)
 
 
-def test_what_makes_generate_repeat_cached_tokens_is_refused(build, owner):
-    (ledger, owner), model = owner, build("llama")
-    paged, ids = PagedModel(ledger, model, pages=32), torch.tensor([PROMPT], device=model.device)
-    with pytest.raises(ValueError, match="use_cache=False"):
-        model.generate(
-            ids, past_key_values=PagedCache(paged, owner), use_cache=False, max_length=16
-        )
-    assert_same_generation(model, PagedCache(paged, owner), ids, prefill_chunk_size=4)
-    row = (paged.kv[0].alloc(owner, 0),)
-    advance(paged, [row], [PROMPT[:4]])
-    cache = PagedCache(paged, owner, [row])
-    with pytest.raises(ValueError, match="prefill_chunk_size"):
-        model.generate(ids, past_key_values=cache, prefill_chunk_size=4, max_length=16)
-    assert_same_generation(model, cache, ids)
-
-
-def test_an_images_positions_do_not_leak_into_other_requests(build, owner):
-    (ledger, owner), model = owner, build("qwen3_vl")
-    paged = PagedModel(ledger, model, pages=32)
-    text = torch.tensor([PROMPT], device=model.device)
-    ids = torch.tensor([PROMPT[:4] + [1] * 9 + PROMPT[4:]], device=model.device)
-    image = {
-        "pixel_values": torch.linspace(-1, 1, 36 * 24, device=model.device).view(36, 24),
-        "image_grid_thw": torch.tensor([[1, 6, 6]], device=model.device),
-        "mm_token_type_ids": (ids == 1).int(),
-    }
-
-    def hit():
-        row = (paged.kv[0].alloc(owner, 0),)
-        advance(paged, [row], [PROMPT[:4]])
-        return PagedCache(paged, owner, [row])
-
-    with pytest.raises(NotImplementedError, match="qwen3_vl .*M-RoPE"):
-        advance(paged, [(paged.kv[0].alloc(owner, 0),)], ids, **image)
-    assert_same_generation(model, PagedCache(paged, owner), ids, **image)
-    for prompt, inputs in [(text, {}), (ids, image)]:
-        with pytest.raises(ValueError, match="rope_deltas = None"):
-            model.generate(prompt, past_key_values=hit(), max_new_tokens=1, **inputs)
-        model.base_model.rope_deltas = None
-        assert_same_generation(model, hit(), prompt, **inputs)
-    assert_same_generation(model, PagedCache(paged, owner), text)
-    assert_same_generation(model, hit(), text)
-
-
-def test_gemmas_image_after_cached_tokens_is_refused_unless_its_place_is_given(build, owner):
-    (ledger, owner), model = owner, build("gemma3")
-    paged = PagedModel(ledger, model, pages=32)
-    ids = torch.tensor([PROMPT[:6] + [1] * 4 + PROMPT[6:]], device=model.device)
-    types = (ids == 1).long()
-    pixels = torch.linspace(-1, 1, 192, device=model.device).view(1, 3, 8, 8)
-    model.model.multi_modal_projector.mm_input_projection_weight.normal_()
-    image = {"pixel_values": pixels, "token_type_ids": types}
-    assert_same_generation(model, PagedCache(paged, owner), ids, **image)
-    row = ledger.alloc(owner, *((kv, 0) for kv in paged.kv))
-    advance(paged, [row], ids[:, :4])
-    with pytest.raises(NotImplementedError, match="gemma3 masks an image"):
-        model.generate(ids, past_key_values=PagedCache(paged, owner, [row]), max_length=20, **image)
-    with pytest.raises(NotImplementedError, match="gemma3 masks an image"):
-        advance(paged, [row], ids[:, 4:], pixel_values=pixels, token_type_ids=types[:, 4:])
-    ours = advance(paged, [row], ids[:, 4:], **image)
-    torch.testing.assert_close(ours, model(ids, **image).logits[:, 4:], atol=2e-3, rtol=2e-3)
-
-
 @pytest.mark.parametrize("name", ["deepseek_v32", "llama4_text", "mimo_v2_flash"])
 def test_a_type_that_can_only_be_sized_is_refused_by_name(build, name):
     with pytest.raises(ValueError, match=f"can size a {name}, but cannot run it"):

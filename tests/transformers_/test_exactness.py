@@ -46,7 +46,8 @@ def overwrite_all_that_is_free(engine):
         while paged.state and paged.state.available:
             slot = paged.state.alloc(squatter).slot
             for name in paged.state.spec.tensors:
-                paged.state.tensor(name)[:, slot] = torch.nan
+                tensor = paged.state.tensor(name)
+                tensor[:, slot] = torch.nan if tensor.is_floating_point() else -1
         return pages
 
 
@@ -114,7 +115,8 @@ def swap_a_page(engine, request):
     """With another text's: attention does not care about the order of a request's own pages."""
     paged, kv = engine.paged, engine.paged.kv[0]
     with engine.ledger.owner("other") as other:
-        row = engine.ledger.alloc(other, (kv, 8), *paged.pools[1:])
+        row = engine.ledger.alloc(other, (kv, 0), *paged.pools[1:])
+        engine.ledger.extend(row, 8)
         paged.forward([row], [tokens(3, 8)])
         ours, theirs = request.leases[0].locations(0, 4), row[0].locations(4, 8)
         kv.move(torch.cat([ours, theirs]), torch.cat([theirs, ours]))

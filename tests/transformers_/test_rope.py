@@ -90,6 +90,8 @@ class Bench:
         ids = torch.tensor([TEXT[:length]], device=self.model.device)
         options |= {"max_new_tokens": 8}
         ours = self.model.generate(ids, past_key_values=cache, **options)
+        # These compute their text again at the switch, which older stock caches get wrong.
+        options["use_cache"] = self.model.config.model_type not in ("phi3", "phimoe")
         assert torch.equal(ours, self.fresh().generate(ids, **options))
         assert cache.get_seq_length() == length + 7
 
@@ -126,6 +128,15 @@ def test_phi3_computes_a_hit_again_in_the_pools(start):
     bench.generates_as_stock(cache, 20)
     cache.crop(-7)
     bench.is_right(cache.rows, 3)
+
+
+def test_phi3_refuses_to_compute_again_from_a_part_of_its_text(start):
+    bench = start("phi3")
+    cache = PagedCache(bench.paged, bench.owner, [bench.row(4)])
+    ids, mask = (torch.tensor([x], device=bench.model.device) for x in (TEXT[4:24], [1] * 24))
+    with pytest.raises(ValueError, match="whole text again"):
+        bench.model.generate(ids, attention_mask=mask, past_key_values=cache, max_new_tokens=1)
+    assert cache.get_seq_length() == 4
 
 
 def test_phi3_still_takes_embeddings_and_can_be_copied(start):

@@ -121,11 +121,11 @@ def alone(model, text):
 
 
 def advance(paged, rows, ids, **inputs):
-    """One committed pass. If it raises, the rows are as they were."""
+    """One committed pass. If it raises, the rows have committed no more."""
     new = len(ids[0])
     seqs = [seq for row in rows for seq in row[: len(paged.kv)]]
-    for seq in seqs:
-        seq.extend(new)
+    for lease in (lease for row in rows for lease in row):
+        lease.extend(max(lease.committed + new - lease.tokens, 0))
     try:
         logits = paged.forward(rows, ids, **inputs)
         for lease in (lease for row in rows for lease in row):

@@ -1,6 +1,6 @@
 """The `Cache` for `generate()`, which keeps its own books."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, NoReturn, Self
 
@@ -9,23 +9,33 @@ from transformers import Cache
 
 from kvpool import KVLease, Owner, StateLease
 from kvpool._arguments import instance
-from kvpool.integrations.transformers import _hooks, _images, _stamps
+from kvpool.integrations.transformers import _calls, _images, _inputs, _stamps
 from kvpool.integrations.transformers._model import PagedModel
 from kvpool.integrations.transformers._pass import Pass, Row, checked_rows
 from kvpool.integrations.transformers._rope import MIXED
 
 
-class PagedCache(Cache, _hooks.Hooked):
-    """Pass it as `past_key_values`. All that it holds is `owner`'s, and goes when that retires.
+def _lacking(leases: Sequence[KVLease | StateLease], new: int) -> list[int]:
+    return [max(lease.committed + new - lease.tokens, 0) for lease in leases]
+
+
+class PagedCache(Cache, _calls.Hooked):
+    """Pass it as the model's cache. All that it holds is `owner`'s, and goes when that retires.
 
     Each call of the model extends the rows, pins them, and commits if it returns. `rows` are
     leases to go on from, such as a prefix hit; without them the first call allocates its own.
+    `same_inputs` vouches that the images in those rows are this request's.
     """
 
     __module__ = "kvpool.integrations.transformers"
 
     def __init__(
-        self, paged: PagedModel, owner: Owner, rows: Iterable[Sequence[KVLease | StateLease]] = ()
+        self,
+        paged: PagedModel,
+        owner: Owner,
+        rows: Iterable[Sequence[KVLease | StateLease]] = (),
+        *,
+        same_inputs: bool = False,
     ) -> None:
         super().__init__(layers=[])
         self._paged = instance("paged", paged, PagedModel)
@@ -36,12 +46,13 @@ class PagedCache(Cache, _hooks.Hooked):
         if len(set(lengths := [row[0].committed for row in self._rows])) > 1:
             raise ValueError(f"rows must be equally long, got {lengths}: use PagedModel.forward")
         self._pass: Pass | None = None
-        self._rotations: list[int] = []
-        # Its own passes repeat the stock cache's, faults and all. What it is given may differ.
+        self._stamps: list[list[_stamps.Stamp]] = []
+        # It goes on from its own passes as the stock cache would. What it is given may differ.
         self._given = any(lengths)
-        self._shifts = _images.shifts(paged.model)
+        if same_inputs:
+            paged._known.update(self._leases())
         self._held = ExitStack()
-        _hooks.install(paged.model)
+        _calls.install(paged.model)
 
     @property
     def rows(self) -> list[Row]:
@@ -52,59 +63,59 @@ class PagedCache(Cache, _hooks.Hooked):
         """Models take a false cache for none, and this one has layers only during a call."""
         return True
 
-    def _before(self, model: object, batch: int, new: int, inputs: Mapping[str, Any]) -> None:
+    def _before(self, model: object, batch: int, new: int, inputs: dict[str, Any]) -> None:
         paged, ledger = self._paged, self._paged._ledger
         if model is not paged.model:
             raise ValueError("this cache must be used with its PagedModel's model, got another")
         self._after(completed=False)  # Hooks do not run after a KeyboardInterrupt.
         if self._rows and len(self._rows) != batch:
             raise ValueError(f"the batch must have the cache's {len(self._rows)} rows, got {batch}")
-        self._check_inputs(new, inputs)
+        past = self.get_seq_length()
+        _images.place_mask(paged.model, past, new, inputs)
         if self._rows:
             seqs = [seq for row in self._rows for seq in row[: len(paged.kv)]]
-            ledger.extend(seqs, [max(seq.committed + new - seq.tokens, 0) for seq in seqs])
+            ledger.extend(seqs, _lacking(seqs, new))
         else:
             wants: list[Any] = [p if p is paged.state else (p, new) for p in paged.pools]
             leases = ledger.alloc(self._owner, *wants * batch)
             self._rows = [leases[i : i + len(wants)] for i in range(0, len(leases), len(wants))]
         step = paged._begin(self._rows, new)
-        if paged._rope:
-            self._rotations = self._rotations_of(step, inputs.get("position_ids"))
+        cached = _stamps.read(step)
+        call = _inputs.Inputs(paged.model, cached, past, new, inputs)
+        call.check(given=self._given)
+        _inputs.check_known(cached, [paged._knows(row) for row in self._rows])
+        self._stamps = call.stamps(self._rotations(cached, call.length))
         self._pass = step
         self._held.enter_context(ledger.pin(self._leases(), "forward"))
         self.layers = step.layers
 
-    def _check_inputs(self, new: int, inputs: Mapping[str, Any]) -> None:
-        """Refuses the ways in which `generate()` loses track of what the cache holds."""
-        positions, past = inputs.get("position_ids"), self.get_seq_length()
-        if self._given:
-            _images.check_shifts(self._paged.model, self._shifts, inputs)
-            _images.check_mask(self._paged.model, past + new, inputs)
-        elif not past or inputs.get("use_cache") is not False:
-            return
-        if positions is not None and not positions[..., 0].any():
-            raise ValueError(
-                f"the input must follow the cache's {past} tokens, got one that starts again at "
-                "position 0, as with use_cache=False, or prefill_chunk_size after a prefix hit"
-            )
-
-    def _rotations_of(self, step: Pass, positions: torch.Tensor | None) -> list[int]:
-        rope = self._paged._rope
-        length = step.spans[0].past + step.new if positions is None else int(positions.max()) + 1
-        rotation, cached = rope.next_rotation(length), _stamps.read(step)
+    def _rotations(self, cached: Sequence[_stamps.Cached], length: int) -> list[int]:
+        if not (rope := self._paged._rope):
+            return [0] * len(cached)
+        rotation = rope.next_rotation(length)
         if self._given:
             rope.check_cached(cached, rotation, length)
-        return [rotation if each <= {rotation} else MIXED for each in cached]
+        return [
+            rotation if all(stamp.rotation == rotation for _, stamp in each) else MIXED
+            for each in cached
+        ]
 
     def _after(self, *, completed: bool) -> None:
         running, self._pass, self.layers = self._pass, None, []
         with self._held:
             if running and completed:
-                running.save()
-                if self._paged._rope:
-                    _stamps.write(running, self._rotations)
-                self._paged._ledger.commit(self._leases(), running.new)
+                ledger = self._paged._ledger
+                if self._paged.state is not None:
+                    # The model ran on a copy. Extending cannot be undone, so it waits until now,
+                    # just before the write, and a call that failed leaves a state that can fork.
+                    states = [row[-1] for row in self._rows if not row[-1].released]
+                    ledger.extend(states, _lacking(states, running.new))
+                self._paged._finish(running, self._stamps)
+                ledger.commit(self._leases(), running.new)
                 self._given = False
+
+    def _shifts(self) -> list[int]:
+        return [_stamps.newest(row[0]).shift for row in self._rows]
 
     def _start_over(self) -> None:
         """By forks of no tokens, since new leases would have forgotten their salt."""
@@ -123,9 +134,14 @@ class PagedCache(Cache, _hooks.Hooked):
             self._refuse_outside_a_call()
         return super().update_conv_state(*args, **kwargs)
 
+    def get_conv_state(self, *args: Any, **kwargs: Any) -> torch.Tensor | None:
+        if self._pass is None:
+            self._refuse_outside_a_call()
+        return super().get_conv_state(*args, **kwargs)
+
     def _refuse_outside_a_call(self) -> NoReturn:
         raise RuntimeError(
-            "a PagedCache must be given to its own model as model(..., past_key_values=cache), "
+            "a PagedCache must be given to its own model in a call of model(...), "
             "not to model.forward or to a part of the model"
         )
 
@@ -141,7 +157,7 @@ class PagedCache(Cache, _hooks.Hooked):
     def is_croppable(self) -> bool:
         return self._paged.state is None
 
-    def activate_past_recording(self) -> None:
+    def activate_past_recording(self, **kwargs: Any) -> None:
         if not self.is_croppable:
             raise NotImplementedError(
                 "crop and assisted decoding need to roll back, which a recurrent state cannot"
@@ -185,6 +201,8 @@ class PagedCache(Cache, _hooks.Hooked):
                 for lease in self._rows[index]:
                     forks.append(lease.fork(self._owner, *length))
                     undo.callback(forks[-1].release)
+                if self._paged._knows(self._rows[index]):
+                    self._paged._known.update(forks)
                 rows.append(tuple(forks))
             undo.pop_all()
         self._rows = rows

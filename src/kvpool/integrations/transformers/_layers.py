@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 
 from kvpool import KVLease, KVPool
+from kvpool.integrations.transformers._gradients import refuse_between
 
 
 class Span:
@@ -56,7 +57,7 @@ class AttentionLayer(CacheLayerMixin):
             pool.write(self.index, span.writes, k, v)
             k, v = span.gather(pool.keys(self.index)), span.gather(pool.values(self.index))
         self.written = True
-        return k, v
+        return refuse_between(k, key_states), refuse_between(v, value_states)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.span.visible + query_length, self.span.past - self.span.visible
@@ -68,7 +69,19 @@ class AttentionLayer(CacheLayerMixin):
         return self.span.pool.spec.window or -1
 
 
-class HybridLayer(LinearAttentionLayer, AttentionLayer):  # type: ignore[no-untyped-call, override]
+class RecurrentLayer(LinearAttentionLayer):
+    """Also stands for a layer that keeps nothing."""
+
+    def __init__(self, past: int) -> None:
+        super().__init__()
+        self.past = past
+
+    def get_seq_length(self) -> int:
+        """The stock layer counts the columns that it is given, and a loaded state has but a few."""
+        return self.past
+
+
+class HybridLayer(LinearAttentionLayer, AttentionLayer):  # type: ignore[no-untyped-call]
     """Attention and a recurrence side by side, as in Falcon-H1."""
 
     is_compileable = False
@@ -76,3 +89,6 @@ class HybridLayer(LinearAttentionLayer, AttentionLayer):  # type: ignore[no-unty
     def __init__(self, span: Span, index: int) -> None:
         LinearAttentionLayer.__init__(self)
         AttentionLayer.__init__(self, span, index)
+
+    def get_seq_length(self) -> int:
+        return AttentionLayer.get_seq_length(self)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from transformers import Cache, PreTrainedModel
 
 from kvpool import KVLease, KVPool, Ledger, StateLease, StatePool
 from kvpool._arguments import instance
-from kvpool.integrations.transformers import _images, _stamps
+from kvpool.integrations.transformers import _calls, _images, _inputs, _stamps
 from kvpool.integrations.transformers._pass import Pass, Row, checked_rows
 from kvpool.integrations.transformers._rope import Rope
 from kvpool.models import from_config
@@ -55,8 +56,10 @@ class PagedModel:
         self.model = model
         self._places = places(config, spec)
         self._rope = Rope(model)
-        if self._rope:
-            spec = _stamps.with_room(spec)
+        self._keyword = _calls.cache_keyword(model)
+        # The leases whose images are known to be their own request's.
+        self._known: WeakSet[KVLease | StateLease] = WeakSet()
+        spec = _stamps.with_room(spec)
         self.kv = tuple(
             KVPool(
                 ledger,
@@ -83,12 +86,15 @@ class PagedModel:
         self,
         rows: Iterable[Sequence[KVLease | StateLease]],
         input_ids: torch.Tensor | Sequence[Sequence[int]],
+        *,
+        same_inputs: bool = False,
         **model_kwargs: Any,
     ) -> torch.Tensor:
         """Logits for `[rows, new]` tokens, which follow each row's committed ones.
 
         Rows may differ in length. The books are the caller's: extend and pin before, commit after.
         A pass that would not give each row the logits of its whole text, run alone, is refused.
+        `same_inputs` vouches that the images in a hit, a fork or a backup are this request's.
         """
         checked = checked_rows(self.pools, rows)
         device = self.kv[0].device
@@ -99,38 +105,49 @@ class PagedModel:
                 f"got {list(ids.shape)}"
             )
         new = ids.shape[1]
+        for lease in (lease for row in checked for lease in row):
+            if (room := lease.tokens - lease.committed) < new:
+                raise ValueError(
+                    f"{lease!r} must have room for {new} new tokens, got {room}: extend it first"
+                )
         step = self._begin(checked, new)
         lengths = [row[0].committed for row in checked]
-        longest = max(lengths) + new
         _images.check_plain_positions(self.model, model_kwargs)
-        _images.check_mask(self.model, longest, model_kwargs)
+        _images.place_mask(self.model, max(lengths), new, model_kwargs)
+        cached, rotation = _stamps.read(step), 0
+        _inputs.check_unpadded(cached)
+        _inputs.check_known(cached, [same_inputs or self._knows(row) for row in checked])
+        starts = [n + _stamps.last(each).shift for n, each in zip(lengths, cached, strict=True)]
         if self._rope:
-            rotation = self._rope.rotation(longest)
-            self._rope.check_neighbours([length + new for length in lengths])
-            self._rope.check_cached(_stamps.read(step), rotation, longest)
+            rotation = self._rope.rotation(max(starts) + new)
+            self._rope.check_neighbours([start + new for start in starts])
+            self._rope.check_cached(cached, rotation, max(starts) + new)
             self._rope.forget()
-        past = torch.tensor(lengths, device=device)[:, None]
+        inputs = dict(input_ids=ids, **model_kwargs, **{self._keyword: Cache(layers=step.layers)})
+        stamps = _inputs.plain_stamps(self.model, cached, rotation, inputs)
+        past, first = torch.tensor([lengths, starts], device=device)[..., None]
         mask = torch.arange(-max(lengths), new, device=device) >= -past
         logits: torch.Tensor = self.model(
-            input_ids=ids,
             attention_mask=mask.long(),
-            position_ids=past + torch.arange(new, device=device),
-            past_key_values=Cache(layers=step.layers),
+            position_ids=first + torch.arange(new, device=device),
             use_cache=True,
             return_dict=True,
-            **model_kwargs,
+            **inputs,
         ).logits
-        step.save()
-        if self._rope:
-            _stamps.write(step, [rotation] * len(checked))
+        self._finish(step, stamps)
         return logits
 
+    def _knows(self, row: Row) -> bool:
+        return all(lease in self._known for lease in row)
+
+    def _finish(self, step: Pass, stamps: Sequence[Sequence[_stamps.Stamp]]) -> None:
+        step.save()
+        _stamps.write(step, stamps)
+        self._known.update(lease for row in step.rows for lease in row)
+
     def _begin(self, rows: Sequence[Row], new: int) -> Pass:
-        for seq in (seq for row in rows for seq in row[: len(self.kv)]):
-            if (room := seq.tokens - seq.committed) < new:
-                raise ValueError(
-                    f"{seq!r} must have room for {new} new tokens, got {room}: extend it first"
-                )
+        if self.kv[0].device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise NotImplementedError("a pass cannot be captured in a CUDA graph: its pages change")
         if (
             self.model.config.model_type == "jamba"
             and new > 1

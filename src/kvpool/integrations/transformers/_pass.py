@@ -9,7 +9,12 @@ from torch.nn.functional import pad
 from transformers.cache_utils import LinearAttentionLayer
 
 from kvpool import KVLease, KVPool, StateLease, StatePool
-from kvpool.integrations.transformers._layers import AttentionLayer, HybridLayer, Span
+from kvpool.integrations.transformers._layers import (
+    AttentionLayer,
+    HybridLayer,
+    RecurrentLayer,
+    Span,
+)
 from kvpool.models._places import Place
 
 Row = tuple[Any, ...]  # a request's leases, one for each of the model's pools
@@ -40,8 +45,7 @@ class Pass:
     """The layers for `new` tokens after each row's committed ones.
 
     Models update a batch's states in place as one tensor, which scattered slots are not. So they
-    get a copy, and `save` extends the states, unless the caller has, and writes it back: a pass
-    that fails leaves them as they were.
+    get a copy, and `save` writes it back: a pass that fails leaves them as they were.
     """
 
     def __init__(
@@ -58,7 +62,7 @@ class Pass:
         self._recurrent: list[LinearAttentionLayer] = []
         for place in places:
             if place.kv is None:
-                self.layers.append(LinearAttentionLayer())
+                self.layers.append(RecurrentLayer(self.spans[0].past))
             else:
                 kind = AttentionLayer if place.state is None else HybridLayer
                 self.layers.append(kind(self.spans[place.kv[0]], place.kv[1]))
@@ -101,7 +105,6 @@ class Pass:
         stacked["conv"] = stacked["conv"][..., 1:]
         # A row aborted during the pass has no books left, and its slot waits under the pin.
         for state in (row[-1] for row in self.rows if not row[-1].released):
-            state.extend(max(state.committed + self.new - state.tokens, 0))
             _consumed[state] = state.committed + self.new
         for name, result in stacked.items():
             tensor = self.state.tensor(name)

@@ -10,6 +10,8 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from kvpool.integrations.transformers._stamps import Cached
+
 MIXED = 0  # The rotation of a token that attended to keys of another. No pass has it.
 
 
@@ -86,9 +88,9 @@ class Rope:
                     f"neighbour of {longest}: give them separate passes"
                 )
 
-    def check_cached(self, cached: Sequence[set[int]], rotation: int, length: int) -> None:
-        for row, rotations in enumerate(cached):
-            if rotations - {rotation}:
+    def check_cached(self, cached: Sequence[Cached], rotation: int, length: int) -> None:
+        for row, stamps in enumerate(cached):
+            if any(stamp.rotation != rotation for _, stamp in stamps):
                 raise ValueError(
                     f"{self._rule()}, and row {row} holds tokens that were computed for another "
                     f"length than {length}: compute it from its first token in one pass"

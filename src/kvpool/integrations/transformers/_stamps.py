@@ -1,52 +1,74 @@
-"""Each token's rotation, kept in one more layer of its page and one more tensor of its state.
+"""What each token was computed under, beyond the ids, kept in its page and in its state.
 
 There it follows every fork, hit, backup and transfer, as a table beside the pools would not.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
-from kvpool import StateSpec
+from kvpool import KVLease, StateSpec
 from kvpool.integrations.transformers._pass import Pass
 from kvpool.models import ModelSpec
 
-_NAME = "rotation"
+_NAME = "stamp"
+
+
+class Stamp(NamedTuple):
+    """All but `rotation` cover the row up to this token, so a window that moves on loses none."""
+
+    rotation: int = 0  # see `_rope`
+    padding: int = 0  # how many tokens the attention mask hid
+    shift: int = 0  # the next token's position, less the number of tokens that were not hidden
+    opaque: int = 0  # 1 after an image, embeddings, or a mask or positions of the caller's own
+
+
+Cached = list[tuple[int, Stamp]]  # by a token's index in its row; the row's last token comes last
 
 
 def with_room(spec: ModelSpec) -> ModelSpec:
-    state = spec.state
+    room, state = ((len(Stamp._fields),), torch.int32), spec.state
     if state is not None:
-        state = StateSpec(state.layers, {**state.tensors, _NAME: ((1,), torch.int32)})
-    return ModelSpec(tuple(replace(kv, layers=kv.layers + 1) for kv in spec.kv), state)
+        state = StateSpec(state.layers, {**state.tensors, _NAME: room})
+    pools = (replace(kv, extra={**(kv.extra or {}), _NAME: (*room, (0,))}) for kv in spec.kv)
+    return ModelSpec(tuple(pools), state)
 
 
-def read(step: Pass) -> list[set[int]]:
-    """For each row, the rotations of all that the pass reads of it."""
-    found: list[set[int]] = [set() for _ in step.rows]
+def read(step: Pass) -> list[Cached]:
+    """For each row, the stamps of all that the pass reads of it."""
+    found: list[Cached] = [[] for _ in step.rows]
     for span in step.spans:
-        pool, last = span.pool, span.pool.spec.layers - 1
-        tokens = (pool.latent(last) if pool.spec.is_mla else pool.keys(last)).flatten(0, 1)
-        for rotations, reads in zip(found, span.reads[:, : span.visible], strict=True):
-            raw = tokens[reads[reads >= pool.page_size]].flatten(1).view(torch.uint8)
-            rotations.update(raw[:, :4].flatten().view(torch.int32).tolist())
+        stamps = span.pool.extra(_NAME, 0).flatten(0, 1)[span.reads[:, : span.visible]]
+        for cached, row, values in zip(found, step.rows, stamps.tolist(), strict=True):
+            end = row[0].committed
+            own = values[max(span.visible - end, 0) :]
+            cached += enumerate(map(Stamp._make, own), end - len(own))
     if step.state is not None:
-        for rotations, row in zip(found, step.rows, strict=True):
-            if row[-1].committed:
-                rotations.add(int(step.state.tensor(_NAME)[0, row[-1].slot]))
+        stamps = step.state.tensor(_NAME)[0, step.slots]
+        for cached, row, values in zip(found, step.rows, stamps.tolist(), strict=True):
+            if row[0].committed:
+                cached.append((row[0].committed - 1, Stamp._make(values)))
     return found
 
 
-def write(step: Pass, rotations: Sequence[int]) -> None:
-    """Gives each row's new tokens its rotation."""
-    stamps = torch.tensor(rotations, dtype=torch.int32, device=step.spans[0].pool.device)[:, None]
+def last(cached: Cached) -> Stamp:
+    return cached[-1][1] if cached else Stamp()
+
+
+def newest(seq: KVLease) -> Stamp:
+    """The stamp of its last committed token, outside a pass."""
+    if not seq.committed:
+        return Stamp()
+    place = seq.locations(seq.committed - 1, seq.committed)
+    return Stamp._make(seq.pool.extra(_NAME, 0).flatten(0, 1)[place][0].tolist())
+
+
+def write(step: Pass, stamps: Sequence[Sequence[Stamp]]) -> None:
+    """One for each new token of each row."""
+    values = torch.tensor(stamps, dtype=torch.int32, device=step.spans[0].pool.device)
     for span in step.spans:
-        pool, last = span.pool, span.pool.spec.layers - 1
-        parts = [pool.latent(last)] if pool.spec.is_mla else [pool.keys(last), pool.values(last)]
-        rows = [part.new_zeros(len(span.writes), *part.shape[2:]) for part in parts]
-        raw = rows[0].flatten(1).view(torch.uint8)
-        raw[:, :4] = stamps.repeat_interleave(span.new, 0).view(torch.uint8)
-        pool.write(last, span.writes, *rows)
+        span.pool.write_extra(_NAME, 0, span.writes, values.flatten(0, 1))
     if step.state is not None:
-        step.state.tensor(_NAME)[:, step.slots] = stamps
+        step.state.tensor(_NAME)[:, step.slots] = values[:, -1]

@@ -96,7 +96,8 @@ def test_a_child_forked_beside_a_busy_thread_has_whole_books_and_bytes_of_its_ow
 
 
 def exit_of(program, strict):
-    environment = os.environ | {"KVPOOL_STRICT": str(int(strict))}
+    # Under the debug allocator of -X dev, CPython's own take_gil crashes daemon threads at exit.
+    environment = os.environ | {"KVPOOL_STRICT": str(int(strict)), "PYTHONMALLOC": "pymalloc"}
     command = [sys.executable, "-X", "dev", "-c", program]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     return done.returncode, done.stderr

@@ -48,12 +48,43 @@ def compare(device, format, window, kernel, strict):
 @pytest.mark.parametrize("window", [None, 20])
 @pytest.mark.parametrize("format", ["block_table", "rows"])
 def test_flex_attention_equals_attention_on_gathered_tokens(device, format, window):
-    compare(device, format, window, flex_attention, strict=False)
+    compare(device, format, window, flex_attention, strict=True)
 
 
 @pytest.mark.ignores_strict
 def test_the_compiled_kernel_reads_no_poisoned_page(device):
     compare(device, "rows", 20, torch.compile(flex_attention, dynamic=False), strict=True)
+
+
+@pytest.mark.ignores_strict
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_a_result_depends_only_on_the_tokens_attended_to(device, compiled):
+    ledger, spec = (
+        kvpool.Ledger(strict=False),
+        kvpool.KVSpec(1, 1, 16, dtype=torch.float32, window=6),
+    )
+    kv = kvpool.KVPool(ledger, spec, pages=6, page_size=16, device=device)
+    tables = kvpool.PageTables(kv, max_seqs=3, max_len=32, max_new_tokens=16)
+    kernel = torch.compile(flex_attention, dynamic=False) if compiled else flex_attention
+    query, rows = torch.randn(4, 1, 16, device=device), torch.randn(6, 1, 16, device=device)
+    with ledger.owner("req") as req:
+        healthy, neighbour = ledger.alloc(req, (kv, 9), (kv, 2))
+        mask = flex.block_mask(kv, tables.fill([healthy, neighbour], [1, 2], pad_to=3))
+
+        def attend(elsewhere, neighbours_last):
+            kv.keys(0).fill_(elsewhere)
+            kv.values(0).fill_(elsewhere)
+            kv.write(0, healthy.locations(3), rows, rows)
+            kv.write(0, neighbour.locations(), rows[:2], rows[:2])
+            kv.write(0, neighbour.locations(1), rows[:1], rows[:1] + neighbours_last)
+            return flex.attend(query, kv, 0, mask, kernel=kernel)
+
+        clean = attend(0, 0)
+        for garbage in torch.nan, torch.inf, 3e38:
+            torch.testing.assert_close(attend(garbage, 0), clean)
+        found = attend(0, torch.inf)
+        torch.testing.assert_close(found[[0, 1, 3]], clean[[0, 1, 3]])
+        assert not found[2].isfinite().any(), "a request's own overflow must still show"
 
 
 def test_what_it_cannot_read_in_place_is_refused():

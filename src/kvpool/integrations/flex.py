@@ -1,4 +1,4 @@
-"""torch's `flex_attention` on a pool's own pages, with nothing gathered."""
+"""torch's `flex_attention` on a pool's own pages."""
 
 from collections.abc import Callable
 from typing import Any
@@ -39,7 +39,7 @@ def block_mask(kv: KVPool, step: Step) -> BlockMask:
         own = (page > 0) & (table[row[query], place[page]] == page)
         return own & (behind >= 0) & (behind < window)
 
-    # A block of keys is one page, so that no free page is read: it may hold a NaN.
+    # A block of keys is one page, so that a compiled kernel reads only the step's pages.
     has_row = torch.zeros(-(-tokens // _QUERIES), len(table), dtype=torch.bool, device=kv.device)
     has_row[queries // _QUERIES, row] = True
     wanted = (has_row[:, :, None] * table).flatten(1)
@@ -64,7 +64,10 @@ def attend(
     kernel: Callable[..., Any] = flex_attention,
     **options: Any,
 ) -> torch.Tensor:
-    """Attention for `[tokens, heads, dim]` queries. Give `kernel=torch.compile(flex_attention)`."""
+    """Attention for `[tokens, heads, dim]` queries. Give `kernel=torch.compile(flex_attention)`.
+
+    A query's result depends only on the tokens that it attends to, whatever else the pool holds.
+    """
     keys, values = kv.keys(layer), kv.values(layer)
     if kv.layout == "HND":
         keys, values = keys.transpose(1, 2), values.transpose(1, 2)
@@ -79,5 +82,21 @@ def attend(
             "FORCE_USE_FLEX_ATTENTION": True,
             **options.get("kernel_options", {}),
         }
-    out: torch.Tensor = kernel(q, k, v, block_mask=mask, enable_gqa=True, **options)
-    return out[0].transpose(0, 1)
+
+    def run(v: torch.Tensor) -> torch.Tensor:
+        out: torch.Tensor = kernel(q, k, v, block_mask=mask, enable_gqa=True, **options)
+        return out[0].transpose(0, 1)
+
+    if _can_look(query) and (out := run(v)).isfinite().all():
+        return out
+    # The kernel gives a masked value a weight of 0, and 0 times inf is NaN. So such values are left
+    # out, and a run on their marks finds the queries that do attend to one.
+    attends_to_one = run((~v.isfinite()).to(v.dtype)) > 0
+    return run(v.nan_to_num(0, 0, 0)).masked_fill(attends_to_one, torch.nan)
+
+
+def _can_look(query: torch.Tensor) -> bool:
+    """Whether the host can branch on a result, which it cannot while a graph is being made."""
+    if torch.compiler.is_compiling() or query.is_meta:
+        return False
+    return not (query.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -41,6 +41,11 @@ def stream(device: str | torch.device) -> Any:
     device = _devices.resolve(device)
     if device.type != "cuda":
         return 0
+    if device.index != (current := torch.cuda.current_device()):
+        raise ValueError(
+            f'device must be the current one, "cuda:{current}", since Numba launches there, got '
+            f'"{device}": use torch.cuda.device("{device}")'
+        )
     return _cuda().external_stream(torch.cuda.current_stream(device).cuda_stream)
 
 

@@ -27,7 +27,7 @@ LAYERS = [
     "_hooks _internal",
     "kvpool",
     "_devices _specs",
-    "_kv_tensors _compiling",
+    "_kv_tensors _compiling _claims",
     "_extras _kv_rows",
     "_kv_pool _state_pool",
     "_tables",
@@ -42,6 +42,7 @@ LAYERS = [
 HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer.split()}
 CORE = {part for part in HEIGHT if HEIGHT[part] <= HEIGHT["_tables"]}
 OPEN = {"kvpool", "_internal", "_arguments", "_devices", "_files", "_records", "_settings"}
+OPEN |= {"_claims"}
 # What `import kvpool` must not load, and these two import on first use.
 LATE = {
     "_hooks": {"_devices", "_report.snapshot"},

@@ -128,8 +128,15 @@ backends::Anchors to_anchors(nb::handle storages) {
   constexpr size_t kWords = 4;  // a StorageImpl is far longer, and begins with its address
   backends::Anchors anchors;
   for (nb::handle storage : storages) {
-    anchors.add({to_pointer<uintptr_t>(nb::cast<uintptr_t>(storage.attr("_cdata"))), kWords},
-                nb::cast<uintptr_t>(storage.attr("data_ptr")()));
+    // torch does not promise `_cdata`, so it is only a shortcut to what `data_ptr` says.
+    std::span<const uintptr_t> record;
+    if (uintptr_t at = 0; nb::try_cast(nb::getattr(storage, "_cdata", nb::none()), at) && at) {
+      record = {to_pointer<uintptr_t>(at), kWords};
+    }
+    anchors.add(record, [storage] {
+      nb::error_scope in_flight;  // strict mode has work to queue in destructors too
+      return nb::cast<uintptr_t>(storage.attr("data_ptr")());
+    });
   }
   return anchors;
 }

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 
@@ -79,8 +80,22 @@ def _backend(device: int) -> tuple[object, Callable[..., int]]:
         return None, torch.get_num_threads
     module = cuda_module()
     assert module is not None
-    # Triton launches through this too. torch.cuda.current_stream is Python code and far slower.
-    return module.open(device), torch._C._cuda_getCurrentRawStream
+    return module.open(device), _current_stream()
+
+
+def _current_stream() -> Callable[[int], int]:
+    # Triton launches through this too. The public call is Python code: it is far slower, and lets
+    # other threads and signal handlers in while the books are in the middle of a change.
+    raw: Callable[[int], int] | None = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    if raw is not None:
+        return raw
+    warnings.warn(
+        f"torch {torch.__version__} gives its current stream only through Python code, so call a "
+        "ledger with pools on a GPU from one thread, and not from signal handlers or finalizers",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return lambda device: torch.cuda.current_stream(device).cuda_stream
 
 
 def stream_handle(stream: object) -> int:
@@ -120,7 +135,7 @@ def storages(tensors: Iterable[torch.Tensor]) -> list[torch.UntypedStorage]:
                 f"a tensor of {list(tensor.shape)} must have {needed} bytes of memory behind it, "
                 f"got a {type(tensor).__name__} with {has}"
             )
-        found[storage._cdata] = storage
+        found[id(storage)] = storage
     return list(found.values())
 
 

@@ -1,5 +1,6 @@
 """What a page keeps beside keys and values, such as an indexer's keys and their scales."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -13,20 +14,11 @@ from kvpool._specs import Extra, KVSpec
 class Extras:
     tensors: dict[tuple[str, int], torch.Tensor] = field(default_factory=dict)  # by name and layer
     pages: dict[int, torch.Tensor] = field(default_factory=dict)  # where a layer's lie end to end
-    spans: dict[tuple[str, int], tuple[int, int]] = field(default_factory=dict)  # in those pages
-    kinds: dict[str, tuple[torch.dtype, tuple[int, ...]]] = field(default_factory=dict)
 
-    def join(self, layer: int, own: list[Extra], pages: torch.Tensor, page_size: int) -> None:
-        self.pages[layer], start = pages, 0
-        for each in own:
-            self.spans[each.name, layer] = start, (start := start + page_size * each.token_bytes)
-            self.kinds[each.name] = each.dtype, each.shape
-
-    def as_bytes(self, name: str, layer: int, page_size: int) -> torch.Tensor:
-        """A compiled graph cannot write to inputs that share memory under different dtypes, so it
-        gets the pages and makes its own views."""
-        start, stop = self.spans[name, layer]
-        return self.pages[layer][:, start:stop].view(-1, page_size, (stop - start) // page_size)
+    @functools.cached_property
+    def numbers(self) -> dict[tuple[str, int], int]:
+        """Each tensor's place among `planes`."""
+        return {key: number for number, key in enumerate(self.tensors)}
 
     def planes(self) -> list[_kv_tensors.Plane]:
         described: list[_kv_tensors.Plane] = []
@@ -76,7 +68,7 @@ def adopt(spec: KVSpec, given: object, pages: int, page_size: int, device: torch
                 f"{each.name!r} of layer {layer}", tensor, shape, each.dtype, device
             )
         if (joined := _joined([found.tensors[each.name, layer] for each in own])) is not None:
-            found.join(layer, own, joined, page_size)
+            found.pages[layer] = joined
     return found
 
 
@@ -98,14 +90,11 @@ def _from_pages(
         if block.dim() > 2 and block[:1].is_contiguous():
             block = block.flatten(1)
         name = f"the extra pages of layer {layer}"
-        found.join(
-            layer,
-            own,
-            _kv_tensors.checked(name, block, (pages, size), torch.uint8, device),
-            page_size,
+        block = found.pages[layer] = _kv_tensors.checked(
+            name, block, (pages, size), torch.uint8, device
         )
-        for each in own:
-            part = found.as_bytes(each.name, layer, page_size)
+        parts = block.split_with_sizes([page_size * each.token_bytes for each in own], 1)
+        for each, part in zip(own, parts, strict=True):
             if any(n % each.dtype.itemsize for n in (int(part.storage_offset()), part.stride(0))):
                 raise ValueError(
                     f"{each.name!r} would not be aligned for {each.dtype} in pages of {size} "
@@ -121,7 +110,7 @@ def _joined(tensors: list[torch.Tensor]) -> torch.Tensor | None:
     parts = [tensor.flatten(1).view(torch.uint8) for tensor in tensors]
     first, size = parts[0], 0
     for part in parts:
-        same = part.untyped_storage()._cdata == first.untyped_storage()._cdata
+        same = part.untyped_storage() is first.untyped_storage()
         if not same or (part.stride(0), part.storage_offset()) != (
             first.stride(0),
             first.storage_offset() + size,

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from kvpool import _devices, _extras, _kv_rows, _kv_tensors, _native
+from kvpool import _claims, _compiling, _devices, _extras, _kv_rows, _kv_tensors, _native
 from kvpool._arguments import instance, whole_number
 from kvpool._compiling import eager
 from kvpool._kv_tensors import Layer, Layout
@@ -20,7 +20,7 @@ class KVPool(_native.KVPool):
 
     __module__ = "kvpool"
     # Without a __dict__, looking `alloc` up is quicker.
-    __slots__ = ("_device", "_extra", "_layers", "_layout", "_page_size", "_planes", "_spec")
+    __slots__ = ("_device", "_extra", "_layers", "_layout", "_page_size", "_parts", "_spec")
 
     @eager
     def __init__(
@@ -42,7 +42,7 @@ class KVPool(_native.KVPool):
         _kv_tensors.check_layout(layout)
         layers = _kv_tensors.allocate(spec, pages, page_size, layout, _devices.resolve(device))
         extra = _extras.allocate(spec, pages + 1, page_size, layers[0][0].device)
-        self._manage(ledger, spec, layers, extra, page_size, layout, name)
+        self._manage(ledger, spec, layers, extra, page_size, layout, name, adopted=False)
 
     @classmethod
     @eager
@@ -60,8 +60,9 @@ class KVPool(_native.KVPool):
         """A pool over an engine's own tensors, whose first page becomes the padding.
 
         `tensors` has an entry for each layer: `(keys, values)`, one tensor that has both, or MLA's
-        latent. The layout is read from their shape; give it when `heads` equals `page_size` and it
-        is "HND". `extra` has each name's tensors, or each layer's `extra_pages`.
+        latent. The layout is read from their shape, and must be given when `heads` equals
+        `page_size`. `extra` has each name's tensors, or each layer's `extra_pages`. No other pool
+        of the ledger may manage any of their bytes.
         """
         page_size = _check_common(ledger, spec, page_size, name)
         if layout is not None:
@@ -69,10 +70,9 @@ class KVPool(_native.KVPool):
         layers, layout = _kv_tensors.adopt(spec, tensors, page_size, layout)  # type: ignore[arg-type]
         _devices.resolve(layers[0][0].device)
         extras = _extras.adopt(spec, extra, len(layers[0][0]), page_size, layers[0][0].device)
-        blocks = [block for layer in layers for block in _kv_tensors.blocks(layer)]
-        _kv_tensors.check_apart([*blocks, *extras.tensors.values()])
+        _claims.require_unclaimed(ledger, _blocks(layers, extras))
         pool = cls.__new__(cls)
-        pool._manage(ledger, spec, layers, extras, page_size, layout, name)
+        pool._manage(ledger, spec, layers, extras, page_size, layout, name, adopted=True)
         return pool
 
     def _manage(
@@ -84,6 +84,8 @@ class KVPool(_native.KVPool):
         page_size: int,
         layout: Layout,
         name: str,
+        *,
+        adopted: bool,
     ) -> None:
         _kv_tensors.warn_if_past_int32(layers)
         device, pages = layers[0][0].device, len(layers[0][0]) - 1
@@ -94,8 +96,17 @@ class KVPool(_native.KVPool):
         super().__init__(ledger, name, pages, page_size, spec.window or 0, page_bytes, memory)
         self._spec, self._layers, self._page_size = spec, layers, page_size
         self._layout, self._device, self._extra = layout, device, extra
-        self._planes = {tensor.data_ptr(): (i, tensor) for i, tensor in enumerate(tensors)}
-        _kv_rows.pools.update(dict.fromkeys(self._planes, self))
+        # What a graph takes in their place. Keys and values made here never interleave.
+        traced: dict[tuple[str | int | None, int], torch.Tensor] = {
+            (which, index): tensor
+            for index, layer in enumerate(layers if adopted else ())
+            for which, tensor in enumerate(layer)
+        }
+        traced.update(((None, index), pages) for index, pages in extra.pages.items())
+        traced.update(extra.tensors.items())
+        self._parts = _compiling.parts(traced)
+        _kv_rows.register(self, tensors)
+        _claims.claim(self, _blocks(layers, extra))
 
     @property
     def spec(self) -> KVSpec:
@@ -130,33 +141,28 @@ class KVPool(_native.KVPool):
         if (name, layer := self._layer(layer)) not in self._extra.tensors:
             names = [each for each, at in self._extra.tensors if at == layer]
             raise ValueError(f"layer {layer} has the extras {names}, got {name!r}")
-        if is_dynamo_compiling() and layer in self._extra.pages:
-            dtype, shape = self._extra.kinds[name]
-            return (
-                self._extra.as_bytes(name, layer, self._page_size)
-                .view(dtype)
-                .view(-1, self._page_size, *shape)
-            )
+        if is_dynamo_compiling():
+            return self._parts[name, layer].to_read()
         return self._extra.tensors[name, layer]
 
     def extra_pages(self, layer: int) -> torch.Tensor:
         """A layer's extras as `[pages + 1, bytes]`: all tokens of one name, then of the next."""
         if (layer := self._layer(layer)) not in self._extra.pages:
             raise ValueError(f"layer {layer} has no extras that lie end to end in each page")
+        if is_dynamo_compiling():
+            return self._parts[None, layer].to_read()
         return self._extra.pages[layer]
 
     def write_extra(
         self, name: str, layer: int, locations: torch.Tensor, values: torch.Tensor
     ) -> None:
         """Scatters `[tokens, *shape]`, as `write` does."""
-        plane = self.extra(name, layer)
-        if not is_dynamo_compiling():
-            return _kv_rows.write_extra(self, plane, locations, values)
-        _kv_rows.require_like(plane, len(locations), values)
-        if layer in self._extra.pages:
-            plane = self._extra.as_bytes(name, layer, self._page_size)
-            values = values.reshape(len(locations), -1).contiguous().view(torch.uint8)
-        torch.ops.kvpool.write_extra([plane], locations, [values], 1)
+        plane, layer = self.extra(name, layer), self._layer(layer)
+        if is_dynamo_compiling():
+            planes = [self._parts[name, layer].to_write()]
+            torch.ops.kvpool.write_extra(planes, locations, [values], 1, plane.dtype)
+        else:
+            _kv_rows.write_extra(self, (name, layer), locations, values)
 
     def write(
         self, layer: int, locations: torch.Tensor, k: torch.Tensor, v: torch.Tensor | None = None
@@ -171,7 +177,11 @@ class KVPool(_native.KVPool):
         layer, rows = self._layer(layer), [k] if v is None else [k, v]
         if is_dynamo_compiling():
             page_axis = 2 if self._layout == "HND" and v is not None else 1
-            torch.ops.kvpool.write(list(self._layers[layer]), locations, rows, page_axis)
+            planes = [
+                self._parts[which, layer].to_write() if (which, layer) in self._parts else tensor
+                for which, tensor in enumerate(self._layers[layer])
+            ]
+            torch.ops.kvpool.write(planes, locations, rows, page_axis, self._spec.dtype)
         else:
             _kv_rows.write(self, layer * len(rows), locations, rows)
 
@@ -230,13 +240,21 @@ class KVPool(_native.KVPool):
         if mla != self._spec.is_mla:
             has = "keys() and values(), not a latent" if mla else "latent(), not keys and values"
             raise ValueError(f"{self!r} has {has}")
-        return self._layers[self._layer(layer)][which]
+        layer = self._layer(layer)
+        if is_dynamo_compiling() and (which, layer) in self._parts:
+            return self._parts[which, layer].to_read()
+        return self._layers[layer][which]
 
     def _new_locations(self, count: int) -> torch.Tensor:
         return torch.empty(count, dtype=torch.int64, device=self._device)
 
     def _locations(self, name: str, locations: torch.Tensor) -> torch.Tensor:
         return _devices.indices(name, locations, self._device)
+
+
+def _blocks(layers: list[Layer], extra: _extras.Extras) -> list[torch.Tensor]:
+    blocks = [block for layer in layers for block in _kv_tensors.blocks(layer)]
+    return [*blocks, *extra.tensors.values()]
 
 
 def _check_common(ledger: object, spec: object, page_size: object, name: object) -> int:

@@ -69,7 +69,7 @@ def blocks(layer: Layer) -> Layer:
     """Its tensors, or one of both if keys and values are packed in the last dimension."""
     keys, values = layer[0], layer[-1]
     if (
-        keys.untyped_storage()._cdata != values.untyped_storage()._cdata
+        keys.untyped_storage() is not values.untyped_storage()
         or values.storage_offset() != keys.storage_offset() + keys.shape[-1]
         or keys.stride() != values.stride()
         or keys[:1].numel() == keys.shape[-1]
@@ -84,7 +84,14 @@ def one_each(name: str, given: object, layers: int) -> list[torch.Tensor]:
         raise TypeError(f"{name} must be a list of tensors, got {type(given).__name__}")
     if len(given) != layers:
         raise ValueError(f"{name} must have a tensor for each of {layers} layers, got {len(given)}")
-    return [instance(f"each of {name}", tensor, torch.Tensor).detach() for tensor in given]
+    return [_plain(instance(f"each of {name}", tensor, torch.Tensor)) for tensor in given]
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of its own, which the engine cannot reshape, and which autograd does not follow."""
+    if tensor.requires_grad or tensor.layout != torch.strided:
+        return tensor.detach()
+    return tensor[...]
 
 
 def checked(
@@ -106,7 +113,7 @@ def _split(spec: KVSpec, entry: object, page_size: int, layout: Layout | None) -
             entry = (entry,)
         elif entry.dim() in (3, 4) and entry.shape[-1] == sum(spec._dims):
             entry = entry.split(list(spec._dims), -1)  # type: ignore[no-untyped-call]
-        elif entry.dim() == 5 and entry.shape[:2] == (2, 2):
+        elif entry.dim() >= 4 and entry.shape[:2] == (2, 2):
             raise ValueError(
                 "with two pages it is unclear which dimension stacks them: give (keys, values)"
             )
@@ -123,7 +130,14 @@ def _split(spec: KVSpec, entry: object, page_size: int, layout: Layout | None) -
         raise TypeError(f"each layer must be {expected}, got {type(entry).__name__}")
     if layout == "HND" and not spec.is_mla and entry[0].dim() == 3:
         raise ValueError('tensors of [locations, heads, dim] are "NHD", got layout="HND"')
-    return tuple(_paged(spec, tensor.detach(), page_size) for tensor in entry)
+    fits_both = entry[0].shape[1:-1] == (page_size, spec.heads) == (spec.heads, page_size)
+    if layout is None and fits_both and page_size > 1:
+        raise ValueError(
+            f"with {spec.heads} heads and pages of {page_size} tokens, the shape "
+            f'{list(entry[0].shape)} fits both layouts: give layout="NHD" if tokens come before '
+            'heads, or layout="HND"'
+        )
+    return tuple(_paged(spec, _plain(tensor), page_size) for tensor in entry)
 
 
 def _paged(spec: KVSpec, tensor: torch.Tensor, page_size: int) -> torch.Tensor:
@@ -161,7 +175,7 @@ def _typed(
         raise ValueError(f"{name} must be on {device}, like the first, got {tensor.device}")
     if tensor.layout != torch.strided:
         raise ValueError(f"{name} must be dense, got {tensor.layout}")
-    return tensor.view(dtype)
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
 def _check_pages(name: str, tensor: torch.Tensor, *, heads_may_lead: bool) -> None:
@@ -174,26 +188,6 @@ def _check_pages(name: str, tensor: torch.Tensor, *, heads_may_lead: bool) -> No
             f"{name} must keep each page in one block, with its last dimension contiguous, "
             f"got the strides {list(tensor.stride())} for the shape {list(tensor.shape)}"
         )
-
-
-def check_apart(tensors: list[torch.Tensor]) -> None:
-    """Two layers on the same bytes would be two requests on one page, in another form."""
-
-    def span(tensor: torch.Tensor) -> tuple[int, int, int]:
-        return tensor.data_ptr(), tensor.stride(0) * tensor.itemsize, tensor[0].nbytes
-
-    if tensors[0].is_meta:
-        return
-    spans = sorted(map(span, tensors))
-    last_page = len(tensors[0]) - 1
-    for i, (start, stride, size) in enumerate(spans):
-        for later in range(i + 1, len(spans)):
-            other, other_stride, other_size = spans[later]
-            if other >= start + last_page * stride + size:
-                break
-            offset = (other - start) % stride
-            if other_stride != stride or offset < size or offset + other_size > stride:
-                raise ValueError("the tensors must not overlap in memory, got two that do")
 
 
 def planes(layers: list[Layer], layout: Layout) -> list[Plane]:
@@ -218,5 +212,5 @@ def warn_if_past_int32(layers: list[Layer]) -> None:
             f"a layer of this pool spans {elements} elements, past 2**31. kvpool's offsets are "
             "64-bit, but some attention kernels' are not, and they would misread the high pages",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )

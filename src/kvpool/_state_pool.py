@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from kvpool import _devices, _kv_tensors, _native
+from kvpool import _claims, _devices, _kv_tensors, _native
 from kvpool._arguments import instance, whole_number
 from kvpool._compiling import eager
 from kvpool._native import Ledger, StateLease
@@ -69,7 +69,7 @@ class StatePool(_native.StatePool):
                 )
                 for index, tensor in enumerate(layers[key])
             ]
-        _kv_tensors.check_apart([tensor for each in layers.values() for tensor in each])
+        _claims.require_unclaimed(ledger, (tensor for each in layers.values() for tensor in each))
         pool = cls.__new__(cls)
         pool._manage(ledger, spec, layers, name)
         return pool
@@ -84,6 +84,7 @@ class StatePool(_native.StatePool):
         self._spec, self._device, self._layers = spec, tensors[0].device, layers
         with torch.inference_mode(False):
             self._tensors = {key: _stacked(each) for key, each in layers.items()}
+        _claims.claim(self, tensors)
 
     @property
     def spec(self) -> StateSpec:
@@ -135,7 +136,7 @@ def _stacked(layers: list[torch.Tensor]) -> torch.Tensor | None:
     first, offsets = layers[0], [int(layer.storage_offset()) for layer in layers]
     step = offsets[1] - offsets[0] if offsets[1:] else first.numel()
     for index, layer in enumerate(layers):
-        same = layer.untyped_storage()._cdata == first.untyped_storage()._cdata
+        same = layer.untyped_storage() is first.untyped_storage()
         if (
             not same
             or step < 0

@@ -103,10 +103,10 @@ def test_a_page_has_all_tokens_of_one_name_and_then_the_next(device):
 
 def test_extras_can_be_adopted_by_name():
     ledger = kvpool.Ledger(strict=False)
-    own = make("own", ledger, "cpu")
+    own = make("own", kvpool.Ledger(strict=False), "cpu")
     layers = [(own.keys(i), own.values(i)) for i in range(3)]
     extra = {name: [own.extra(*p) for p in PLANES if p[0] == name] for name in EXTRA}
-    joined = kvpool.KVPool.over(ledger, SPEC, layers, page_size=4, extra=extra)
+    joined = kvpool.KVPool.over(kvpool.Ledger(strict=False), SPEC, layers, page_size=4, extra=extra)
     assert joined.extra_pages(2).data_ptr() == own.extra_pages(2).data_ptr()
     assert joined.extra_pages(2).shape == (7, 40)
     apart = kvpool.KVPool.over(
@@ -116,7 +116,7 @@ def test_extras_can_be_adopted_by_name():
         apart.extra_pages(0)
     with pytest.raises(ValueError, match="must have the spec's"):
         kvpool.KVPool.over(ledger, SPEC, layers, page_size=4)
-    with pytest.raises(ValueError, match="overlap"):
+    with pytest.raises(ValueError, match="overlap in memory"):
         kvpool.KVPool.over(
             ledger,
             SPEC,
@@ -168,5 +168,5 @@ def test_states_are_adopted_at_any_stride(device):
     assert not any(page[:, 28:].any() for page in pages)
     with pytest.raises(ValueError, match="not one tensor"):
         pool.tensor("ssm")
-    with pytest.raises(ValueError, match="overlap"):
+    with pytest.raises(ValueError, match="overlap in memory"):
         kvpool.StatePool.over(ledger, spec, {"conv": conv, "ssm": ssm[:1] * 2})

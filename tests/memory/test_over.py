@@ -1,10 +1,11 @@
 import gc
+import itertools
 
 import pytest
 import torch
 from memory.contents import holds, same, write_all
 
-from kvpool import BackupStore, KVPool, KVSpec, Ledger
+from kvpool import BackupStore, KVPool, KVSpec, Ledger, StatePool, StateSpec, _claims
 
 SPEC = KVSpec(2, 3, 8, dtype=torch.float32)
 MLA = KVSpec.mla(2, 8, dtype=torch.float32)
@@ -100,6 +101,76 @@ def test_over_refuses_to_guess_between_two_readings_of_a_tensor(device):
     ledger, spec = Ledger(), KVSpec(1, 4, 8, dtype=torch.float32)
     with pytest.raises(ValueError, match="unclear which dimension"):
         KVPool.over(ledger, spec, [torch.zeros(2, 2, 4, 4, 8, device=device)], page_size=4)
+    with pytest.raises(ValueError, match="unclear which dimension"):
+        KVPool.over(ledger, spec, [torch.zeros(2, 2, 4, 8, device=device)], page_size=1)
     by_location = [tuple(torch.zeros(2, 12, 4, 8, device=device))]
     with pytest.raises(ValueError, match='are "NHD"'):
         KVPool.over(ledger, spec, by_location, page_size=4, layout="HND")
+    assert KVPool.over(ledger, spec, by_location, page_size=4).layout == "NHD"
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 3, 16), (2, 5, 3, 3, 8), (5, 2, 3, 3, 8)], ids=str)
+def test_a_shape_that_fits_both_layouts_needs_one_to_be_named(ledger, device, shape):
+    block = torch.zeros(2, *shape, device=device)
+    with pytest.raises(ValueError, match="fits both layouts: give layout="):
+        KVPool.over(ledger, SPEC, block, page_size=3)
+    assert KVPool.over(ledger, SPEC, block, page_size=3, layout="NHD").layout == "NHD"
+
+
+def test_one_head_in_pages_of_one_token_is_the_same_in_both_layouts(ledger):
+    kv = KVPool.over(ledger, KVSpec(1, 1, 8), torch.zeros(1, 5, 1, 1, 16).bfloat16(), page_size=1)
+    assert kv.available == 4
+
+
+def states_over(ledger, tensor, name="state"):
+    spec = StateSpec(1, {"s": (tensor.shape[1:], tensor.dtype)})
+    return StatePool.over(ledger, spec, {"s": [tensor]}, name=name)
+
+
+def test_bytes_that_another_pool_manages_are_refused(ledger, device):
+    block = torch.zeros(2, 6, 4, 3, 16, device=device)
+    extra = KVSpec(1, 1, 8, extra={"scales": ((1,), torch.float32)})
+    pools = [
+        KVPool.over(ledger, SPEC, block, page_size=4, name="adopted"),
+        KVPool(ledger, extra, pages=3, page_size=4, device=device, name="made"),
+        states_over(ledger, torch.zeros(6, 4, 8, device=device), "states"),
+    ]
+    before = ledger.digest()
+    taken = [("adopted", block[1]), ("made", pools[1].values(0)), ("made", pools[1].extra_pages(0))]
+    for name, tensor in taken:
+        with pytest.raises(ValueError, match=f"overlap.*{name}.*Blocks"):
+            states_over(ledger, tensor)
+    with pytest.raises(ValueError, match="overlap.*states.*Blocks"):
+        KVPool.over(
+            ledger, MLA, [pools[2].tensor("s")[0], torch.zeros(6, 4, 8, device=device)], page_size=4
+        )
+    assert ledger.digest() == before
+
+
+def test_a_pools_claim_lasts_as_long_as_the_pool_or_its_users(ledger):
+    tensor, req = torch.zeros(3, 8), ledger.owner("req")
+    state = states_over(ledger, tensor).alloc(req)
+    with pytest.raises(ValueError, match="overlap"):
+        states_over(ledger, tensor, "next")
+    cycle = [state.pool]
+    cycle.append(cycle)
+    req.retire("done")
+    del req, state, cycle
+    assert states_over(ledger, tensor, "next").available == 2
+
+
+def test_pools_may_interleave_exactly_when_they_share_no_byte():
+    raw = torch.zeros(32, dtype=torch.uint8)
+    spans = list(itertools.product((0, 1, 2, 5), (2, 3, 6), (1, 2)))
+    outcomes = set()
+    for pair in itertools.combinations(spans, 2):
+        a, b = (raw.as_strided((3, size), (stride, 1), start) for start, stride, size in pair)
+        raw.zero_()
+        a.fill_(1)
+        first = _claims._spans([a])
+        outcomes.add(shared := bool(b.any()))
+        assert _claims._overlap(first + _claims._spans([b])) == shared, pair
+    assert outcomes == {False, True}
+    ledger, (left, right) = Ledger(), raw.view(4, 2, 4).unbind(1)
+    pools = states_over(ledger, left, "left"), states_over(ledger, right, "right")
+    assert [pool.available for pool in pools] == [3, 3]

@@ -65,6 +65,7 @@ def test_a_request_comes_back_after_another_overwrote_its_memory(
     )
     state, seq = ledger.alloc(req, states, (kv, tokens))
     written, remembered = write_all(seq), write_state(state)
+    state.extend(tokens - 2)
     ledger.commit([seq, state], tokens - 2)
 
     backup = host.save(req)

@@ -16,6 +16,7 @@ def state_arrives_alone(side, link):
     bytes_of = side.mamba.tensor("ssm")[:, state.slot]
     if side.sends:
         bytes_of.fill_(-1)
+        state.extend(4)
         state.commit(4)
         link.poll()
     else:

@@ -5,7 +5,7 @@ step, and a spent one gives an answer that does no harm until its transfer is fa
 """
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 
 from kvpool import KVLease, StateLease, _internal
 from kvpool._records import quoted
+from kvpool.distributed._origin import Origin
 from kvpool.distributed._staging import StreamOrder
 
 Piece = list[int]  # [start, stop], as JSON has it: in tokens, or in the layers of a state
@@ -26,12 +27,11 @@ def _piece_bytes(device: torch.device) -> int:
 class _Cargo:
     """Of its `size`, `due` is fit to be sent, and `sealed` is pinned and located as well."""
 
-    lease: KVLease | StateLease
-
-    def __init__(self, device: torch.device, tokens: int, size: int) -> None:
-        self.device, self.tokens, self.size = device, tokens, size
+    def __init__(self, lease: KVLease | StateLease, tokens: int, size: int) -> None:
+        self.lease, self.device, self.tokens, self.size = lease, lease.pool.device, tokens, size
+        self.origin = Origin.of(lease)  # as last seen by one of the caller's own calls
         self.due = self.sealed = 0
-        self.order = StreamOrder(device)
+        self.order = StreamOrder(self.device)
 
     def committed(self) -> int:
         return 0 if self.lease.released else self.lease.committed
@@ -61,8 +61,8 @@ class KVCargo(_Cargo):
     lease: KVLease
 
     def __init__(self, seq: KVLease, tokens: int) -> None:
-        super().__init__(seq.pool.device, tokens, tokens)
-        self.lease, self._pool = seq, seq.pool
+        super().__init__(seq, tokens, tokens)
+        self._pool = seq.pool
         self.windowed = self._pool.spec.window is not None
         window, page_size = self._pool.spec.window or tokens, self._pool.page_size
         self._first_page = max(0, tokens - window) // page_size  # no earlier one is needed
@@ -152,9 +152,10 @@ class StateCargo(_Cargo):
     lease: StateLease
 
     def __init__(self, state: StateLease, tokens: int) -> None:
-        self.lease, self._pool, self._slot = state, state.pool, state.slot
+        self._pool, self._slot = state.pool, state.slot
         self._names = sorted(self._pool.spec.tensors)
-        super().__init__(self._pool.device, tokens, len(self._names) * self._pool.spec.layers)
+        super().__init__(state, tokens, len(self._names) * self._pool.spec.layers)
+        self._had = self.committed()
 
     def describe(self) -> dict[str, Any]:
         spec = self._pool.spec
@@ -194,6 +195,16 @@ class StateCargo(_Cargo):
         too_many = f"the state has consumed {consumed} tokens, not {self.tokens}"
         return too_many if consumed > self.tokens else None
 
+    def make_room(self) -> None:
+        """A state is extended before it is committed, as for a pass."""
+        missing = 0 if self.lease.released else self.tokens - self.lease.tokens
+        if missing > 0 and not self.lease.released:
+            self.lease.extend(missing)
+
+    def was_run(self) -> bool:
+        """Whether the books show a forward pass on it while it was being filled."""
+        return self._had < min(self.committed(), self.tokens)
+
     def piece(self, start: int) -> Piece | None:
         if start >= self.sealed or self.device.type == "meta":
             return None
@@ -225,8 +236,11 @@ class StateCargo(_Cargo):
 Cargo = KVCargo | StateCargo
 
 
-def mismatch(sent: list[dict[str, Any]], expected: list[dict[str, Any]]) -> str | None:
-    """The first difference between the sender's leases and the receiver's, in words."""
+def mismatch(
+    sent: list[dict[str, Any]], expected: list[dict[str, Any]], pools: tuple[list[str], list[str]]
+) -> str | None:
+    """The first difference between the sender's leases and the receiver's, in words. `pools` has
+    the names in each side's ledger."""
     kinds = [[lease["kind"] for lease in side] for side in (sent, expected)]
     if kinds[0] != kinds[1]:
         return f"the sender has the leases {kinds[0]}, but the receiver {kinds[1]}"
@@ -237,4 +251,28 @@ def mismatch(sent: list[dict[str, Any]], expected: list[dict[str, Any]]) -> str 
                     f"{field} is {value} in the sender's {quoted(ours['pool'])}, "
                     f"but {theirs.get(field)} in the receiver's {quoted(theirs['pool'])}"
                 )
+    for ours, theirs in zip(sent, expected, strict=True):
+        # Each side may have its own name for a pool, if no other pool could be meant.
+        if ours["pool"] != theirs["pool"] and (
+            ours["pool"] in pools[1]
+            or theirs["pool"] in pools[0]
+            or _has_twin(ours, sent)
+            or _has_twin(theirs, expected)
+        ):
+            return (
+                f"the sender's leases are of the pools {[each['pool'] for each in sent]}, but the "
+                f"receiver's of {[each['pool'] for each in expected]}: name the pools alike, and "
+                "give the leases in the same order"
+            )
     return None
+
+
+def _has_twin(lease: dict[str, Any], leases: list[dict[str, Any]]) -> bool:
+    """Whether one of the leases is of another pool, which only its name tells apart."""
+    return any(other != lease and other | {"pool": lease["pool"]} == lease for other in leases)
+
+
+def conflict(sent: Iterable[Sequence[Any]], expected: Iterable[Sequence[Any]]) -> str | None:
+    """As `mismatch`, for their origins."""
+    problems = (Origin(*a).conflict(Origin(*b)) for a, b in zip(sent, expected, strict=True))
+    return next(filter(None, problems), None)

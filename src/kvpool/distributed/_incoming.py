@@ -1,11 +1,14 @@
 """The receiver's side of a transfer."""
 
+from itertools import starmap
+
 import torch
 
 from kvpool import KVPoolError, _internal
 from kvpool._internal import describe_reason
 from kvpool._records import quoted
-from kvpool.distributed._cargo import Cargo, KVCargo, StateCargo
+from kvpool.distributed._cargo import Cargo, KVCargo, StateCargo, conflict
+from kvpool.distributed._origin import Origin
 from kvpool.distributed._staging import finish
 from kvpool.distributed._transfer import Transfer
 from kvpool.distributed._wire import Message
@@ -14,6 +17,8 @@ from kvpool.distributed._wire import Message
 class Incoming(Transfer):
     # Those whose leases only a success makes whole again. Each is listed before it is changed.
     _altered: tuple[Cargo, ...] = ()
+    _origins: tuple[Origin, ...] = ()  # of the sender's leases, once all has arrived
+    _committing = False  # from then on, a commit may be that of an interrupted `release`
 
     def _begin(self, cargo: list[Cargo]) -> None:
         for c in cargo:
@@ -28,6 +33,8 @@ class Incoming(Transfer):
             "identity": self._identity,
             "tokens": self._tokens,
             "leases": [c.describe() for c in cargo],
+            "pools": self._pools,
+            "origins": [c.origin for c in cargo],
             # What is committed here already, by a prefix hit, need not come again.
             "starts": [c.present() for c in cargo],
         }
@@ -53,6 +60,14 @@ class Incoming(Transfer):
         self._fail_if_abandoned()
         self._spoil_if_failed()
 
+    def _hear(self, message: Message) -> None:
+        if message["type"] == "all" and self._cargo is not None:
+            # The sender's leases may have been inserted or outdated since the two sides matched.
+            self._origins = tuple(starmap(Origin, message["origins"]))
+            if problem := conflict(self._origins, [c.origin for c in self._cargo]):
+                self._refuse(problem)
+        super()._hear(message)
+
     def _cargo_of(self, piece: Message) -> Cargo:
         assert self._cargo is not None
         cargo: Cargo = self._cargo[piece["lease"]]
@@ -64,7 +79,9 @@ class Incoming(Transfer):
         try:
             copy = cargo.writer(message["piece"], data)
             with self._lock:
-                if self._status != "running":
+                if isinstance(cargo, KVCargo) and cargo.committed() > message["piece"][0]:
+                    self._fail("the receiver committed tokens that were still to arrive")
+                if self._fail_if_abandoned() or self._status != "running":
                     return
                 if isinstance(cargo, StateCargo) and cargo not in self._altered:
                     self._altered += (cargo,)
@@ -85,12 +102,26 @@ class Incoming(Transfer):
         self._spoil_if_failed()
         if self._status != "succeeded":
             return
-        cargo = [c for c in self._cargo or () if not c.lease.released]
-        for c in cargo:
-            if isinstance(c, KVCargo) and c.committed() < self._tokens and c.was_cut():
+        pairs = zip(self._cargo or (), self._origins, strict=True)
+        sent = {c: origin for c, origin in pairs if not c.lease.released}
+        for c, origin in sent.items():
+            if problem := self._unfit(c, origin):
                 raise ValueError(
-                    f"{c.lease!r} was truncated after the transfer of {quoted(self._id)} "
-                    "started, so it lacks what arrived: release it, then the transfer"
+                    f"{c.lease!r} {problem} after the transfer of {quoted(self._id)} started, so "
+                    "what it holds is wrong: release it, then the transfer"
                 )
-        counts = [max(0, self._tokens - c.committed()) for c in cargo]
-        self._ledger.commit([c.lease for c in cargo], counts)
+        for c, origin in sent.items():
+            origin.pass_to(c.lease)
+            if isinstance(c, StateCargo):
+                c.make_room()
+        self._committing = True
+        counts = [max(0, self._tokens - c.committed()) for c in sent]
+        self._ledger.commit([c.lease for c in sent], counts)
+
+    def _unfit(self, cargo: Cargo, sent: Origin) -> str | None:
+        """What was done to a lease meanwhile, so that it cannot take what arrived."""
+        if sent.conflict(own := Origin.of(cargo.lease)):
+            return f"was inserted under the salt {own.salt!r}, not the sender's {sent.salt!r},"
+        if isinstance(cargo, StateCargo):
+            return "was run" if cargo.was_run() and not self._committing else None
+        return "was truncated" if cargo.committed() < self._tokens and cargo.was_cut() else None

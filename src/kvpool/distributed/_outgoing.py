@@ -3,7 +3,8 @@
 import weakref
 
 from kvpool import OwnershipError, UseAfterReleaseError, _internal
-from kvpool.distributed._cargo import Cargo, KVCargo, StateCargo, mismatch
+from kvpool.distributed._cargo import Cargo, KVCargo, StateCargo, conflict, mismatch
+from kvpool.distributed._origin import Origin
 from kvpool.distributed._staging import to_host
 from kvpool.distributed._transfer import Transfer
 from kvpool.distributed._wire import Message, Parcel
@@ -56,6 +57,8 @@ class Outgoing(Transfer):
                 _internal.require_sendable(c.lease)
         whole = all(c.due == c.size for c in cargo)
         if fresh or whole:
+            for c in cargo:
+                c.origin = Origin.of(c.lease)
             self._wake_writer()
             for c in fresh:
                 c.sealed = c.due
@@ -70,9 +73,6 @@ class Outgoing(Transfer):
         self._offer = message
         self._wake_writer()
 
-    def _refuse(self, problem: str) -> None:
-        self._end(f"refused: {problem}", f"refused: {problem}")
-
     def _next_parcel(self) -> Parcel | None:
         try:
             with self._lock:
@@ -83,7 +83,8 @@ class Outgoing(Transfer):
                 index, piece = next((pair for pair in pieces if pair[1]), (0, None))
                 if piece is None:
                     self._said_all = not self._sealing
-                    message = {"type": "all", "id": self._id, "metadata": self._metadata}
+                    message: Message = {"type": "all", "id": self._id, "metadata": self._metadata}
+                    message["origins"] = [c.origin for c in cargo]
                     return (message, None) if self._said_all else None
             sent[index] = piece[1]
             return self._read(cargo[index], index, piece)
@@ -113,7 +114,9 @@ class Outgoing(Transfer):
             self._refuse(
                 f"the sender has {self._tokens} tokens, but the receiver {offer['tokens']}"
             )
-        elif problem := mismatch([c.describe() for c in self._cargo], offer["leases"]):
+        elif problem := mismatch(
+            [c.describe() for c in self._cargo], offer["leases"], (self._pools, offer["pools"])
+        ) or conflict([c.origin for c in self._cargo], offer["origins"]):
             self._refuse(problem)
         else:
             self._sent = offer["starts"]

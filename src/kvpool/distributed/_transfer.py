@@ -14,7 +14,7 @@ from itertools import filterfalse, starmap
 from operator import attrgetter
 from typing import Any, Literal, Self
 
-from kvpool import InFlightError, KVLease, Ledger, Owner, Pin, StateLease, _internal
+from kvpool import InFlightError, KVLease, Ledger, Owner, Pin, StateLease, _claims, _internal
 from kvpool._internal import describe_reason
 from kvpool._records import quoted
 from kvpool.distributed._cargo import Cargo, KVCargo, StateCargo
@@ -56,6 +56,7 @@ class Transfer:
         self._reason: Any = None
         self._metadata = "null"
         self._cargo: list[Cargo] | None = None
+        self._pools: list[str] = []  # the names in the ledger, once it has started
         self._offer: Message | None = None  # the receiver's word that it has allocated
 
     @property
@@ -89,12 +90,14 @@ class Transfer:
     def start(self, leases: Iterable[KVLease | StateLease]) -> None:
         """Names the leases to send, or to receive into, in the same order on both sides."""
         cargo = list(map(self._load, leases))
+        pools = [pool.name for pool in _claims.pools_of(self._ledger)]
         if len({id(c.lease) for c in cargo}) < len(cargo):
             raise ValueError(f"leases must all differ, got {[c.lease for c in cargo]}")
         with self._lock:
             if self._cargo is not None:
                 raise ValueError(f"the transfer of {quoted(self._id)} was already started")
             if not self._pin.released:
+                self._pools = pools
                 self._begin(cargo)
 
     def cancel(self, reason: object = "cancelled") -> bool:
@@ -176,6 +179,9 @@ class Transfer:
             self._reason, self._status = reason, "succeeded" if failure is None else "failed"
             self._wire.post(message)
         return True
+
+    def _refuse(self, problem: str) -> None:
+        self._end(f"refused: {problem}", f"refused: {problem}")
 
     def _hear(self, message: Message) -> None:
         """On a wire's thread, under the lock."""

@@ -154,6 +154,11 @@ class PagedCache(Cache, _calls.Hooked):
         return -1
 
     @property
+    def is_linear(self) -> list[bool]:
+        """Also between calls: some releases ignore the length of a cache with no attention."""
+        return [place.kv is None for place in self._paged._places]
+
+    @property
     def is_croppable(self) -> bool:
         return self._paged.state is None
 

@@ -9,7 +9,8 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
 from vllm.v1.request import Request, RequestStatus
 
 from bench.compare.schedule import steps
@@ -22,8 +23,8 @@ _SAMPLING = SamplingParams(max_tokens=1 << 20)
 
 def _manager(case: Case, *, caching: bool = False) -> KVCacheManager:
     size = case.page_size
-    spec = FullAttentionSpec(block_size=size, num_kv_heads=1, head_size=1, dtype=torch.float32)
-    groups = [KVCacheGroupSpec(["attention"], spec)]
+    spec = AttentionSpec(block_size=size, num_kv_heads=1, head_size=1, dtype=torch.float32)
+    groups = [KVCacheGroup.from_layers({"attention": FullAttentionManager.layer_config(spec)})]
     # One more for its null block.
     config = KVCacheConfig(num_blocks=case.pages + 1, kv_cache_tensors=[], kv_cache_groups=groups)
     return KVCacheManager(

@@ -34,6 +34,8 @@ class Base(_vllm.Scheduler):  # type: ignore[misc]
             raise RuntimeError(
                 "kvpool cannot schedule a diffusion model: it needs vLLM's diffusion scheduler"
             )
+        if vllm_config.attention_config.hisparse_config is not None:
+            raise RuntimeError("kvpool cannot follow HiSparse, which has a second block pool")
         # An override of a method that vLLM no longer has would never be called.
         for name, expected in _contract.members_of("Scheduler").items():
             if expected is None:
@@ -49,6 +51,10 @@ class Base(_vllm.Scheduler):  # type: ignore[misc]
         plugins = _vllm.envs.VLLM_PLUGINS
         if plugins is not None and "kvpool" not in plugins:
             _log.warning("kvpool's metrics are missing from /metrics: add kvpool to VLLM_PLUGINS")
+        if _vllm.envs.VLLM_USE_RUST_FRONTEND:
+            _log.warning(
+                "the Rust front end lacks kvpool's metrics: set KVPOOL_WATCH_DIR to get them"
+            )
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
         stats = super().make_stats(*args, **kwargs)
@@ -62,6 +68,7 @@ class Base(_vllm.Scheduler):  # type: ignore[misc]
             self.running.remove(request)
         for queue in self.kv_holding_waiting, self.waiting, self.async_kv_waiting:
             queue.remove_requests([request])
+        request.num_computed_tokens = 0  # so that nothing of it is cached or sent
         request.drop_stale_output = True
         request.num_stale_output_tokens = request.num_in_flight_tokens
         message = "The scheduler mishandled this request's memory. The server's log says where."

@@ -43,6 +43,7 @@ MEMBERS = {
     "engine.arg_utils.EngineArgs": "create_engine_config() scheduler_cls",
     "distributed.kv_transfer.kv_connector.v1.base.KVConnectorBase_V1": """
         bind_kv_cache_manager(kv_cache_manager) bind_gpu_block_pool(gpu_block_pool)
+        update_connector_output()
     """,
     "distributed.kv_transfer.kv_connector.v1.multi_connector.MultiConnector": "_connectors",
     # For the watcher alone.
@@ -136,7 +137,7 @@ REFUSED_SETTINGS = {
     ),
     "parallel_config.decode_context_parallel_size": (1, "it has decode context parallelism"),
     "parallel_config.enable_fault_tolerance": (False, "fault tolerance reads vLLM's own blocks"),
-    "attention_config.hisparse_config": (None, "HiSparse has a second block pool"),
+    "parallel_config.prefill_context_parallel_size": (1, "it has prefill context parallelism"),
     "model_config.is_encoder_decoder": (False, "it has cross-attention"),
     "aux_output_config.enabled": (False, "auxiliary outputs are kept by vLLM's own blocks"),
     "observability_config.kv_cache_metrics": (

@@ -117,15 +117,16 @@ class Groups:
         request: Any,
         seqs: Sequence[KVLease],
         key: Key,
+        start: int,
         tokens: int,
         states: Sequence[StateLease] | None,
         windows: Literal["last", "none"],
     ) -> None:
-        """`windows` is what to keep of them unless every page is."""
+        """The cache knows their ids up to `start`. `windows` is what to keep of them unless every page is."""
         assert self.cache is not None
         kept = "all" if self.interval is None else windows
         self.cache.insert(
-            seqs, key.ids, salt=key.salt, limit=tokens, checkpoint=states, windows=kept
+            seqs, key.ids[start:tokens], start=start, salt=key.salt, checkpoint=states, windows=kept
         )
         if self.on_insert:
             self.on_insert(request)

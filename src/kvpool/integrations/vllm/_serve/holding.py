@@ -161,7 +161,7 @@ class Holding:
         stops = groups.stops(self.request, self.published, done)
         left = [stop for stop in stops if self._insert(key, stop)]
         if done not in stops:
-            groups.insert(self.request, self.cached, key, done, None, "none")
+            groups.insert(self.request, self.cached, key, self._known(done), done, None, "none")
         self.published = done
         if not self.states and groups.interval is None:
             self.reusable = done
@@ -170,10 +170,13 @@ class Holding:
     def _insert(self, key: Key, stop: int) -> bool:
         """With the window and the states that a hit of this length needs. Whether it had states."""
         states = self.states.checkpoint(stop) if self.states else None
-        self.groups.insert(self.request, self.cached, key, stop, states, "last")
+        self.groups.insert(self.request, self.cached, key, self._known(stop), stop, states, "last")
         if states or not self.states:
             self.reusable = stop
         return states is not None
+
+    def _known(self, tokens: int) -> int:
+        return min(self.published, tokens) if self.cached else 0
 
     def lacks_its_window(self) -> bool:
         """Whether a failed load has sent it back to a token whose window it does not have."""

@@ -3,6 +3,7 @@
 import functools
 import operator
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from kvpool import DoubleReleaseError, Ledger, _internal
@@ -40,6 +41,9 @@ class Serving(Base):
         self._pins.covers_steps = self.defer_block_free
         if self.cache_config.block_size != self.block_size and self.prefill_chunk_alignment == 1:
             self._mamba_block_aligned_split = self._split_at_checkpoints
+        if connector := self.connector:
+            update = connector.update_connector_output
+            connector.update_connector_output = functools.partial(self._hear_connector, update)
         self._report_to_front_end(self._books)
         _hear_of_adapters()
         # An engine in the caller's own process may be dropped without a shutdown.
@@ -153,16 +157,20 @@ class Serving(Base):
             self._free_request_blocks(request)  # a second time, which the books name
 
     def _update_from_kv_xfer_finished(self, kv_connector_output: Any) -> None:
-        sent = kv_connector_output.finished_sending
+        # After vLLM's frees, since a connector may add to what it reports as it hears of it.
+        super()._update_from_kv_xfer_finished(kv_connector_output)
+        self._pins.end_transfers(kv_connector_output.finished_recving or ())
+        self._pins.end_transfers(kv_connector_output.finished_sending or ())
+
+    def _hear_connector(self, update: Callable[[Any], None], output: Any) -> None:
+        """A connector first drops what it knows to be stale. vLLM would then assert."""
+        update(output)
+        sent = output.finished_sending
         for id in sent - self.requests.keys() if sent else ():
             sent.remove(id)
             headline = f"a connector has ended a send of {quoted(id)}, which was already freed"
             story = [("released again", _internal.here(self.ledger))]
             _internal.violate(self.ledger, DoubleReleaseError, headline, None, story)
-        # After vLLM's frees, since a connector may add to what it reports as it hears of it.
-        super()._update_from_kv_xfer_finished(kv_connector_output)
-        self._pins.end_transfers(kv_connector_output.finished_recving or ())
-        self._pins.end_transfers(kv_connector_output.finished_sending or ())
 
     # Going back
 

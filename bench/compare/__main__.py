@@ -38,6 +38,7 @@ def parse() -> argparse.Namespace:
     )
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     add("--threads", type=int, default=len(os.sched_getaffinity(0)), help="for the copies")
+    add("--age", type=int, default=10**6, help="requests that an old host tier has served")
     add("--rounds", type=int, default=15)
     add("--tail-seconds", type=float, default=0.3, help="spent on each p99.9, at most")
     add("--out", type=Path, default=Path("build/bench"), help="for results.json and chart.png")
@@ -65,7 +66,9 @@ def base_case(args: argparse.Namespace) -> Case:
     else:
         chance = random.Random(0)
         trace = tuple((chance.randint(50, 2500), chance.randint(10, 400)) for _ in range(2000))
-    return dataclasses.replace(REFERENCE, device=args.device, shape=shape, trace=trace)
+    return dataclasses.replace(
+        REFERENCE, device=args.device, shape=shape, trace=trace, requests=args.age
+    )
 
 
 def hardware(args: argparse.Namespace) -> str:

@@ -26,6 +26,8 @@ TITLES = {
     "slowest_salt": "slowest request among 100,000 salts",
     "backup_restore": "backup and restore",
     "host_hit": "prefix hit from the host",
+    "store_holes": "a backup among 50,000 holes",
+    "store_age": "a request, once the host tier is old",
     "bookkeeping": "bookkeeping, bytes a page",
     "host_bookkeeping": "host tier's books, bytes a page beside the ids",
     "whole_trace": "whole trace",
@@ -34,7 +36,7 @@ TITLES = {
 
 
 def all_cases(base: Case, page_sizes: list[int], log_pools: list[int]) -> Iterator[Case]:
-    """`base` has the device, the model's shape and the trace."""
+    """`base` has the device, the model's shape, the store's age and the trace."""
     books = replace(REFERENCE, device=base.device)
     for page_size in page_sizes:
         sized = replace(books, page_size=page_size)
@@ -61,6 +63,8 @@ def all_cases(base: Case, page_sizes: list[int], log_pools: list[int]) -> Iterat
     for work in ("slowest_prefix", "slowest_salt"):
         yield replace(books, work=work, pages=1 << 19)
     yield replace(books, work="state_slot", page_size=1, pages=256)
+    yield replace(books, work="store_holes", page_size=1, pages=50_000)
+    yield replace(books, work="store_age", requests=base.requests)
     yield replace(books, work="bookkeeping")
     yield replace(books, work="host_bookkeeping")
     for work in ("whole_trace", "trace_memory"):
@@ -71,6 +75,8 @@ def describe(case: Case) -> list[str]:
     parts = [f"{case.tokens} tokens"] if case.tokens else []
     if case.work == "whole_trace":
         parts.append(f"{len(case.trace)} requests")
+    if case.requests:
+        parts.append(f"after {case.requests} requests")
     if case.work != "state_slot":
         parts.append(f"page {case.page_size}")
     if case.work == "alloc_release":

@@ -68,6 +68,8 @@ def _targets() -> Iterator[_Target]:
         ("alloc, ids and release, 16384 tokens", "read_ids", "itself, without the ids", 4),
         ("changing batch", "changing_batch", "itself, unchanged", 1.5),
         ("insert a page of a million tokens", "insert_page", "itself, of 10,000", 2),
+        ("a backup among 50,000 holes", "store_holes", "itself, among 500", 2),
+        ("a request on an old host tier", "store_age", "itself, on a new one", 1.3),
         ("slowest request, 100,000 prefixes", "slowest_prefix", "the median", 100),
         ("slowest request, 100,000 salts", "slowest_salt", "the median", 100),
     ):
@@ -97,7 +99,7 @@ def verdicts(results: Results) -> list[Verdict]:
             _verdict(target, row["kvpool"], row[name], scaled=name == "tenfold")
             for case, row in results.items()
             if case.work == target.work and target.tokens in (None, case.tokens)
-            if case.page_size == target.page_size or case.work == "state_slot"
+            if case.page_size == target.page_size or case.work in ("state_slot", "store_holes")
             for name in target.contenders
             if name in row
         ]

@@ -21,6 +21,7 @@ class Case:
     page_size: int = 16
     pages: int = 1 << 17
     tokens: int = 0  # allocated, copied, or each request's context
+    requests: int = 0  # served before the clock starts
     churned: bool = False
     device: str = "cpu"
     shape: tuple[int, int, int] = (0, 0, 0)  # layers, heads, head_dim: for the copies

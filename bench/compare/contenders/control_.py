@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bench.compare.contenders import kvpool_, kvpool_cache
+from bench.compare.contenders import kvpool_, kvpool_cache, kvpool_store
 from bench.compare.work import Case, Work
 
 read_ids = kvpool_.alloc_release
@@ -24,3 +24,11 @@ def slowest_prefix(case: Case) -> Work:
 
 def slowest_salt(case: Case) -> Work:
     return Work(lambda _: int(np.median(kvpool_cache.request_times(case, salted=True))))
+
+
+def store_holes(case: Case) -> Work:
+    return kvpool_store.store_holes(replace(case, pages=case.pages // 100))
+
+
+def store_age(case: Case) -> Work:
+    return kvpool_store.store_age(replace(case, requests=kvpool_store.YOUNG))

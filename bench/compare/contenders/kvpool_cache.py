@@ -97,9 +97,10 @@ def insert_page(case: Case) -> Work:
             cache.insert(seqs, ids[: case.tokens])
         seqs[0].extend(size)
         seqs[0].commit()
-        given = ids[: seqs[0].tokens]
+        start = seqs[0].tokens - size
+        given = ids[start : start + size]
         began = perf_counter_ns()
-        cache.insert(seqs, given)
+        cache.insert(seqs, given, start=start)
         return perf_counter_ns() - began
 
     return Work(lambda count: sum(step() for _ in range(count)), keep=Scope([owner]))

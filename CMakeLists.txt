@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(kvpool VERSION 0.1.0 LANGUAGES CXX)
+project(kvpool VERSION 0.2.0 LANGUAGES CXX)
 
 option(KVPOOL_PYTHON "Build the Python modules" OFF)
 option(KVPOOL_TESTS "Build the C++ tests" OFF)

@@ -1,5 +1,7 @@
 #include "backends/pool_memory.h"
 
+#include <map>
+#include <tuple>
 #include <utility>
 
 #include "core/store.h"
@@ -24,6 +26,17 @@ int64_t lay_out(std::vector<kernels::Plane>& planes, int64_t page_size) {
   for (kernels::Plane& plane : planes) {
     plane.unit_bytes = page_size * plane.heads * plane.head_bytes;
     plane.packed = std::exchange(unit_bytes, unit_bytes + plane.unit_bytes);
+  }
+  // A layer's nth tensor of some width is of a kind with every other layer's.
+  std::map<std::tuple<int64_t, int64_t>, int64_t> counts;
+  std::map<std::tuple<int64_t, int64_t>, std::vector<int64_t>> kinds;
+  for (int64_t i = 0; i < std::ssize(planes); ++i) {
+    int64_t width = planes[i].unit_bytes;
+    kinds[{width, counts[{planes[i].layer, width}]++}].push_back(i);
+  }
+  for (const auto& [kind, alike] : kinds) {
+    for (size_t i = 0; i < alike.size(); ++i)
+      planes[alike[i]].twin = i ? alike[i - 1] : alike.back();
   }
   return unit_bytes;
 }

@@ -80,9 +80,15 @@ void reclaim(OrphansHandle& self, bool pins, nb::object reason) {
 
 }  // namespace
 
-void deliver(const core::Violation& violation) {
+void deliver(const core::Violation& violation, const std::function<void()>& if_interrupted) {
   LedgerHandle& ledger = handle_of(*violation.ledger);
-  nb::object error = record(violation);
+  nb::object error;
+  try {
+    error = record(violation);
+  } catch (...) {
+    if (if_interrupted) if_interrupted();
+    throw;
+  }
   if (nb::object callback = ledger.on_violation; callback && violation.survivable()) {
     callback(error);
     return;

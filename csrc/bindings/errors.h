@@ -16,7 +16,8 @@ inline bool finalizing() {
 }
 
 // Hands a violation to `on_violation` if the call can go on without it, and else raises it.
-[[gnu::cold, gnu::noinline]] void deliver(const core::Violation& violation);
+[[gnu::cold, gnu::noinline]] void deliver(const core::Violation& violation,
+                                          const std::function<void()>& if_interrupted = {});
 
 // For a destructor, which cannot raise: runs `drop(site)`, and logs the orphan that it returns.
 [[gnu::cold, gnu::noinline]] void log_drop(

@@ -32,7 +32,6 @@ IntArray::IntArray(nb::handle given, const char* name, bool wrap_unsigned, int64
     ids = to_numpy(ids, name);
   }
   if (is_list || !PyObject_CheckBuffer(ids.ptr())) {
-    from_ = is_list ? std::min({from_, to_, int64_t(nb::len(ids))}) : 0;  // it may not come again
     ids_ = copy_ = to_ints(ids, name, expected, wrap_unsigned, from_, to_);
     return;
   }

@@ -16,7 +16,6 @@ class IntArray {
   IntArray(const IntArray&) = delete;
 
   std::span<const int64_t> operator*() const { return ids_; }
-  int64_t skipped() const { return from_; }
 
  private:
   struct Buffer : Py_buffer {

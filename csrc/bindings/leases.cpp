@@ -90,8 +90,7 @@ nb::object extend(LeaseHandle& self, nb::handle n) {
 void commit(LeaseHandle& self, nb::handle n) {
   core::Site site = caller(self.ledger());
   core::Lease* lease = self.record.get();
-  bool all = n.is_none() && lease->kind == core::Kind::kv;
-  int64_t tokens = all ? lease->tokens() - lease->committed() : to_int(n, "n");
+  int64_t tokens = n.is_none() ? lease->tokens() - lease->committed() : to_int(n, "n");
   self.ledger().books.commit({&lease, 1}, {tokens}, site);
 }
 
@@ -236,8 +235,9 @@ void bind_leases(nb::module_& module) {
       .def_prop_ro("committed", committed, "Those that it consumed in passes that proved valid.")
       .def("extend", extend, "n"_any, "def extend(self, n: int) -> None"_sig,
            "A pass is about to consume `n` more tokens.")
-      .def("commit", commit, "n"_any, "def commit(self, n: int) -> None"_sig,
-           "Marks `n` more consumed tokens as valid.")
+      .def("commit", commit, "n"_any = nb::none(),
+           "def commit(self, n: int | None = None) -> None"_sig,
+           "Marks `n` more of the tokens that it was extended by, or all, as valid.")
       .def(
           "fork", [](StateLease& self, nb::handle owner) { return fork(self, owner, nb::none()); },
           "owner"_any, "def fork(self, owner: Owner) -> StateLease"_sig,

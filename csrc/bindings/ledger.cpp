@@ -31,6 +31,11 @@ nb::object open(LedgerHandle& self, nb::object id) {
   });
 }
 
+// Damage is found only once.
+void report(LedgerHandle& self, const std::optional<core::Violation>& damage) {
+  if (damage) deliver(*damage, [&] { self.strict->put_back(*damage); });
+}
+
 void check(LedgerHandle& self, nb::handle live, nb::handle grace_object) {
   core::Site site = caller(self);
   int64_t grace = to_int(grace_object, "grace");
@@ -46,15 +51,18 @@ void check(LedgerHandle& self, nb::handle live, nb::handle grace_object) {
   for (const Ref<core::Pin>& pin : findings.stalled) {
     // A warning may be raised as an error, and then the next check gives the next.
     if (std::exchange(pin->warned, true)) continue;
-    hook("warn_stalled")(to_python(core::holder(*pin), core::now()), pin->timeout);
+    try {
+      hook("warn_stalled")(to_python(core::holder(*pin), core::now()), pin->timeout);
+    } catch (nb::python_error& error) {
+      pin->warned = error.matches(PyExc_Warning);
+      throw;
+    }
   }
   for (const core::Violation& violation : findings.violations) deliver(violation);
-  if (auto damage = self.check_memory(site)) deliver(*damage);
+  report(self, self.check_memory(site));
 }
 
-void audit(LedgerHandle& self) {
-  if (auto damage = self.audit(caller(self))) deliver(*damage);
-}
+void audit(LedgerHandle& self) { report(self, self.audit(caller(self))); }
 
 }  // namespace
 
@@ -78,8 +86,13 @@ void bind_ledger(nb::module_& module) {
            "def check(self, live: Iterable[Owner] | None = None, *, grace: int = 1) -> None"_sig,
            "The step check: raises for orphans and zombies, and warns of stalled pins.")
       .def(
-          "sleep", [](LedgerHandle& self) { self.sleep(caller(self)); },
-          "Lends the device memory out, and drops what is cached there. None of it may be held.")
+          "sleep",
+          [](LedgerHandle& self, bool keep_host_cache) {
+            self.sleep(keep_host_cache, caller(self));
+          },
+          "keep_host_cache"_a = false,
+          "Lends the device memory out, none of which may be held. A sleep usually means new "
+          "weights, so it clears each prefix cache, on the host too unless that is to be kept.")
       .def(
           "wake", [](LedgerHandle& self) { self.wake(); },
           "Takes the device memory back, whatever it holds.")

@@ -28,6 +28,14 @@ bool retire(OwnerHandle& self, nb::object reason) {
   return true;
 }
 
+// What an owner has of a shadow pool is the engine's to free, so at the block's end it is a leak.
+void leave(OwnerHandle& self, nb::object error) {
+  core::Site site = caller(self.ledger);
+  if (!self.ledger.books.leaks_a_shadow(*self.record, site)) return void(retire(self, error));
+  // An error that is on its way out must not be hidden. The next check names the leak then.
+  if (error.is_none()) surviving([&] { self.ledger.books.close(*self.record, site); });
+}
+
 void close(OwnerHandle& self) {
   surviving([&] { self.ledger.books.close(*self.record, caller(self.ledger)); });
 }
@@ -69,7 +77,7 @@ void bind_owner(nb::module_& module) {
           .def(
               "__exit__",
               [](OwnerHandle& self, nb::handle, nb::object error, nb::handle) {
-                retire(self, error);
+                leave(self, error);
               },
               nb::arg().none(), nb::arg().none(), nb::arg().none(),
               "def __exit__(self, kind: object, error: object, traceback: object, /) -> None"_sig)

@@ -129,11 +129,19 @@ nb::list take_events(CacheHandle& self) {
     return nb::tuple(all);
   };
   nb::list out;
-  for (const core::CacheEvent& event : self.cache.take_events()) {
-    out.append(hook("CacheEvent")(kKinds[int(event.kind)], kTiers[int(event.tier)],
-                                  to_tuple(event.hashes),
-                                  event.parent ? nb::cast(*event.parent) : nb::none(),
-                                  to_tuple(event.token_ids), from_salt(event.salt)));
+  std::vector<core::CacheEvent> events = self.cache.take_events();
+  try {
+    for (const core::CacheEvent& event : events) {
+      out.append(hook("CacheEvent")(kKinds[int(event.kind)], kTiers[int(event.tier)],
+                                    to_tuple(event.hashes),
+                                    event.parent ? nb::cast(*event.parent) : nb::none(),
+                                    to_tuple(event.token_ids), from_salt(event.salt)));
+    }
+    // A signal that came meanwhile would otherwise be raised as this returns.
+    if (PyErr_CheckSignals()) throw nb::python_error();
+  } catch (...) {
+    self.cache.put_back(std::move(events));
+    throw;
   }
   return out;
 }
@@ -148,7 +156,8 @@ core::Windows to_windows(nb::handle windows) {
 }
 
 void insert(CacheHandle& self, nb::handle seqs, nb::handle token_ids, nb::handle checkpoint,
-            nb::handle salt_object, nb::handle limit_object, nb::handle windows_object) {
+            nb::handle salt_object, nb::handle limit_object, nb::handle windows_object,
+            nb::handle start_object) {
   core::Site site = caller(self.ledger);
   nb::object states =
       checkpoint.is_none() ? nb::tuple()
@@ -166,13 +175,24 @@ void insert(CacheHandle& self, nb::handle seqs, nb::handle token_ids, nb::handle
   core::Windows windows = to_windows(windows_object);
   Items items(is_lease(seqs) ? nb::handle(nb::make_tuple(seqs)) : seqs, "seqs",
               "a list of KVLeases");
-  for (int64_t from = self.cache.resumes_at(to_sequences(self.ledger, items));; from = 0) {
-    IntArray ids(token_ids, "token_ids", /*wrap_unsigned=*/true, from, limit);
-    if (self.cache.insert(
-            {to_sequences(self.ledger, items), {*ids, ids.skipped()}, checkpoints, salt, windows},
-            site))
-      return;
-  }
+  int64_t start = to_int(start_object, "start");
+  core::require_count("start", start);
+  if (limit < start) core::bad_argument("limit must be at least start, ", start, ", got ", limit);
+  IntArray ids(token_ids, "token_ids", /*wrap_unsigned=*/true, 0, limit - start);
+  self.cache.insert({to_sequences(self.ledger, items), {*ids, start}, checkpoints, salt, windows},
+                    site);
+}
+
+// While its salt is not settled, any that was forgotten may be its own.
+bool is_outdated(LeaseHandle& self) {
+  const core::Lease& lease = *self.record;
+  if (lease.kind != core::Kind::kv && lease.kind != core::Kind::state) return false;
+  const core::Origin& origin = lease.progress().origin;
+  const core::Epochs& epochs = core::units_of(lease).epochs;
+  if (const std::string* salt = origin.known_salt()) return epochs.outdate(origin, *salt);
+  return origin.epoch < epochs.cleared ||
+         std::ranges::any_of(
+             epochs.forgotten, [&](auto& each) { return origin.epoch < each.second; });
 }
 
 }  // namespace
@@ -209,17 +229,44 @@ void bind_prefix_cache(nb::module_& module) {
           "`probe(...).tokens`.")
       .def(
           "insert", insert, "seqs"_any, "token_ids"_any, nb::kw_only(), "checkpoint"_a = nb::none(),
-          "salt"_a = nb::none(), "limit"_a = nb::none(), "windows"_any = "all",
+          "salt"_a = nb::none(), "limit"_a = nb::none(), "windows"_any = "all", "start"_any = 0,
           "def insert(self, seqs: KVLease | Iterable[KVLease], token_ids: " KVPOOL_INTS
           ", *, checkpoint: StateLease | Sequence[StateLease] | None = None, " KVPOOL_SALT
-          " = None, limit: int | None = None, windows: Literal['all', 'last', 'none'] = 'all') -> None"_sig,
-          "Shares the whole pages of these committed tokens. A `checkpoint` state is spent.")
+          " = None, limit: int | None = None, windows: Literal['all', 'last', 'none'] = 'all', start: int = 0) -> None"_sig,
+          "Shares the whole pages of these committed tokens, whose ids begin at token `start`. "
+          "They must agree with those that the sequences were matched or inserted under. A "
+          "`checkpoint` state is spent.")
       .def(
           "clear", [](CacheHandle& self) { self.cache.clear(); },
           "Starts a new epoch: forgets everything, and older leases insert nothing.")
       .def(
           "forget", [](CacheHandle& self, nb::handle salt) { self.cache.forget(to_salt(salt)); },
           "salt"_any, "def forget(self, " KVPOOL_SALT ") -> None"_sig, "`clear()` for one salt.");
+  module
+      .def(
+          "is_keyed",
+          [](LeaseHandle& lease) {
+            return lease.record->progress().origin.known_salt() != nullptr;
+          },
+          "Whether a match or an insert has settled its salt.")
+      .def(
+          "salt_of",
+          [](LeaseHandle& lease) {
+            const std::string* salt = lease.record->progress().origin.known_salt();
+            return salt ? from_salt(*salt) : nb::none();
+          },
+          "def salt_of(lease: Lease, /) -> str | int | bytes | None"_sig)
+      .def("is_outdated", is_outdated,
+           "Whether `clear` or `forget` has been called since its tokens began.")
+      .def(
+          "inherit",
+          [](LeaseHandle& lease, bool keyed, nb::handle salt, bool outdated) {
+            std::string bytes = to_salt(salt);
+            lease.ledger().books.inherit(*lease.record, keyed ? &bytes : nullptr, outdated);
+          },
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+          "def inherit(lease: Lease, keyed: bool, " KVPOOL_SALT ", outdated: bool, /) -> None"_sig,
+          "Gives a lease what the three calls above said of the one whose tokens it has received.");
   module.def(
       "cache_beside", cache_beside,
       "def cache_beside(pools: tuple[KVPool | StatePool, ...], page_size: int, /) -> PrefixCache"_sig,

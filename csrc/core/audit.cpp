@@ -201,7 +201,9 @@ class Auditor {
     for (auto [offset, bytes] : store.free_) {
       extents.push_back({offset, bytes});
       counted.free += bytes;
+      expect(store.by_length_.contains({bytes, offset}), "a gap can be found by its length");
     }
+    expect(store.by_length_.size() == store.free_.size(), "only gaps are found by their length");
     auto see = [&](const Contents& backup) {
       for (const Saved::Part& part : static_cast<const Saved&>(backup).parts) {
         extents.insert(extents.end(), part.extents.begin(), part.extents.end());

@@ -51,6 +51,7 @@ Lease* Ledger::save(Store& store, Owner& owner, Site site, bool keep_shared) {
     Units kept = kept_of(*lease), moved = pages.held().subspan(kept.size());
     saved.parts.push_back({&pool,
                            lease->progress_,
+                           lease->ids,
                            pages.first(),
                            std::ssize(moved),
                            store.take(std::ssize(moved) * pool.unit_bytes),
@@ -83,8 +84,9 @@ bool Ledger::restore(Lease& backup, std::vector<Ref<Lease>>& out, Site site) {
   if (!admission.admit()) return false;
 
   Grant grant(*this, *backup.owner, site);
-  for (const auto& [pool, progress, first, units, extents, kept] : saved.parts) {
+  for (const auto& [pool, progress, ids, first, units, extents, kept] : saved.parts) {
     Lease& lease = grant.resume(*pool, progress, first);
+    lease.ids = ids;
     grant.share(lease, kept);
     grant.fill(lease);
     if (pool->memory) pool->memory->load(lease.pages_.own(), *saved.store, extents);

@@ -1,6 +1,7 @@
 // What a prefix cache tells a router.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <span>
 #include <string>
@@ -54,6 +55,13 @@ class CacheEvents {
     if (lost) retell();
     most_ = kMostBytes, bytes_ = 0;
     return std::exchange(queue_, {});
+  }
+
+  void put_back(std::vector<CacheEvent> events) {
+    if (overflowed()) return;
+    bytes_ = 0;
+    std::ranges::move(std::exchange(queue_, {}), std::back_inserter(events));
+    for (CacheEvent& event : events) add(std::move(event));
   }
 
  private:

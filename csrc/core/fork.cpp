@@ -25,8 +25,11 @@ Lease* Ledger::fork(Lease& parent, Owner& owner, std::optional<int64_t> wanted, 
   if (!admission.admit(pool, copies, whole - first + copies)) return nullptr;
 
   share(parent, whole);
+  if (tokens) share_origin(parent);
   Grant grant(*this, owner, site);
   Lease& child = grant.resume(pool, {tokens, tokens, parent.progress_.origin}, first);
+  child.ids = parent.ids;
+  child.ids.cut(tokens);
   grant.share(child, pages.range(first, whole));
   if (whole > first) note("shared", child, whole - first, site);
   record(parent.serial << 32 ^ tokens);
@@ -46,13 +49,33 @@ Lease* Ledger::copy_state(Lease& state, Owner& owner, bool is_capture, Site site
   require_open(owner, *state.pool, 1, site);
   if (!is_capture) require_at_rest(state, "forked", site);
   if (!admission.admit(*state.pool, 1, /*kept=*/1)) return nullptr;
+  if (state.tokens()) share_origin(state);
   Grant grant(*this, owner, site);
   Lease& copy = grant.resume(units_of(state), state.progress_);
   copy.progress_.is_capture = is_capture;
+  copy.ids = state.ids;
   record(state.serial << 32 ^ is_capture);
   grant.fill_from(copy, state.slot());
   grant.keep();
   return &copy;
+}
+
+void Ledger::share_origin(Lease& lease) {
+  if (Ref<Salt>& salt = lease.progress_.origin.salt; !salt) salt = new Salt{.is_known = false};
+}
+
+void Ledger::settle_salt(Lease& lease, const Ref<Salt>& salt) {
+  Ref<Salt>& own = lease.progress_.origin.salt;
+  if (!own) own = salt;
+  if (!own->is_known) own->bytes = salt->bytes, own->is_known = true;
+}
+
+void Ledger::inherit(Lease& lease, const std::string* salt, bool outdated) {
+  const std::string* own = lease.progress_.origin.known_salt();
+  if (salt && own && *salt != *own)
+    bad_argument("the ", describe(lease), " came from a match under another salt");
+  if (salt) settle_salt(lease, new Salt{.bytes = *salt});
+  if (outdated) lease.progress_.origin.epoch = -1;
 }
 
 void Ledger::send(const Lease& state, Site site) {

@@ -4,6 +4,8 @@
 namespace kvpool::core {
 namespace {
 
+constexpr int64_t kSpareShare = 32;  // of the store, at most this part is kept free
+
 // The nodes that have a prefix's pages from `from` on, in order.
 std::vector<const TokenNode*> nodes_from(Prefix prefix, int64_t from) {
   std::vector<const TokenNode*> nodes;
@@ -22,46 +24,62 @@ TokenIds ids_of(const TokenNode& node, int64_t page_size) {
 void HostTier::mirror(Prefix on_device, std::vector<int64_t> from, const Lease& source, Site site) {
   // What it has of the prefix is touched first, and so outlasts the eviction that makes room.
   Prefix known = end_node_at(locate(on_device));
-  int64_t room = store.stock.available() - known.pages * page_bytes_, extra = 0;
+  int64_t room, pages, bytes;
   std::vector<Gap> gaps;
-  for (size_t i = 0; i < from.size(); ++i) {
-    if (is_full(i) || from[i] >= on_device.pages) continue;
-    room -= find_gaps(known, i, from[i], gaps);
-    if (known.pages < on_device.pages)
-      gaps.push_back({i, std::max(from[i], known.pages), on_device.pages});
-  }
-  touch_path(known);
-  for (Gap gap : gaps) extra += (gap.to - gap.from) * unit_bytes(gap.column);
-  int64_t pages = on_device.pages;
-  if ((pages - known.pages) * page_bytes_ + extra > room) {
-    gaps.clear(), extra = 0;
+  auto plan = [&] {
+    room = store.stock.available() - known.pages * page_bytes_;
+    gaps.clear();
+    for (size_t i = 0; i < from.size(); ++i) {
+      if (is_full(i) || from[i] >= on_device.pages) continue;
+      room -= find_gaps(known, i, from[i], gaps);
+      if (known.pages < on_device.pages)
+        gaps.push_back({i, std::max(from[i], known.pages), on_device.pages});
+    }
+    touch_path(known);
+    pages = on_device.pages, bytes = (pages - known.pages) * page_bytes_;
+    for (Gap gap : gaps) bytes += (gap.to - gap.from) * unit_bytes(gap.column);
+    if (bytes <= room && (page_bytes_ || !gaps.empty())) return;
+    gaps.clear();
     pages = page_bytes_ ? std::min(pages, known.pages + room / page_bytes_) : known.pages;
-  }
+    bytes = (pages - known.pages) * page_bytes_;
+  };
+  plan();
+  int64_t most = std::min(room, bytes + store.stock.capacity / kSpareShare);
+  if (bytes && keep_what_is_held(most - store.stock.free)) plan();
   if (!pages) return;
 
   Prefix prefix = grow_along(known, on_device.first(pages));
   filling_ = prefix.node;
-  ledger_.admission.admit(store, (pages - known.pages) * page_bytes_ + extra);
+  make_room(bytes, most);
   filling_ = nullptr;
   try {
     for (size_t i = 0; i < from.size(); ++i) {
       if (is_full(i)) fill({i, known.pages, pages}, prefix, on_device, source, site);
     }
     for (Gap gap : gaps) fill(gap, prefix, on_device, source, site);
-  } catch (...) {
+  } catch (const std::exception&) {
+    // The insert has happened, so this is only a copy that the host lacks. Whatever is wrong with
+    // the memory also fails the next call that cannot do without it.
     if (pages > known.pages) {
       prefix = prefix.first(known.pages + 1);
       remove_below(*prefix.node);
       cut(*prefix.node, known.pages);
     }
     touch_path(prefix);
-    prune(prefix.node);
-    throw;
+    return prune(prefix.node);
   }
   touch_path(prefix);
   static_cast<PrefixNode*>(on_device.node)->on_host = {prefix.node, prefix.node->version, pages};
   ledger_.record(prefix.node->serial << 32 ^ pages);
   prune(prefix.node);
+}
+
+// A store that is always full to the byte crumbles into ever smaller gaps. So it evicts a little
+// more, until `most` bytes are free, while the new bytes would be scattered.
+void HostTier::make_room(int64_t bytes, int64_t most) {
+  ledger_.admission.admit(store, bytes);
+  while (store.stock.free < most && store.would_scatter(bytes))
+    evict(store, std::min(bytes, most - store.stock.free));
 }
 
 // As much of a prefix of the device's as this tier knows. The walk starts where the last one ended.
@@ -70,7 +88,7 @@ Prefix HostTier::locate(Prefix on_device) const {
   for (const TokenNode* node = on_device.node; node; node = node->parent) {
     auto& [place, version, pages] = static_cast<const PrefixNode*>(node)->on_host;
     if (!place || place->version != version) continue;
-    at = Prefix{static_cast<TokenNode*>(place.get())}.first(std::min(pages, on_device.pages));
+    at = Prefix{place.get()}.first(std::min(pages, on_device.pages));
     break;
   }
   for (const TokenNode* node : nodes_from(on_device, at.pages)) {
@@ -141,7 +159,7 @@ void HostTier::fill(Gap gap, Prefix prefix, Prefix on_device, const Lease& sourc
         piece.extents.push_back(extent);
       }
     }
-    piece.to = to, piece.copy = copy;
+    piece.to = to, piece.copy = copy, piece.round = round_;
   }
 }
 

@@ -16,12 +16,15 @@ HostTier::HostTier(PrefixTree& device, Store& store)
     if (pool->is_guest || !pool->unit_bytes)
       bad_argument(quoted(pool->name), " has no bytes for a host tier to keep");
     if (reach == Reach::all) page_bytes_ += pool->unit_bytes;
+    if (reach == Reach::all || (reach == Reach::window && !leading_)) leading_ = pool;
   }
+  leading_->on_let_go = [this](const Lease& seq) { touch_held(seq); };
   store.stock.evictor = this;
 }
 
 HostTier::~HostTier() {
   clear();
+  leading_->on_let_go = nullptr;
   store.stock.evictor = nullptr;
 }
 
@@ -45,8 +48,10 @@ int64_t HostTier::longest_served(size_t column, Prefix prefix) const {
 }
 
 void HostTier::touch(Prefix hit) {
-  if (!hit.pages) return;
-  hit = end_node_at(hit);
+  if (hit.pages) touch_in_place(end_node_at(hit));
+}
+
+void HostTier::touch_in_place(Prefix hit) {
   for (size_t i = 0; i < device_.columns.size(); ++i) {
     if (is_full(i)) continue;
     each_piece(hit, i, device_.first_needed(i, hit.pages),
@@ -55,10 +60,33 @@ void HostTier::touch(Prefix hit) {
   touch_path(hit);
 }
 
+void HostTier::touch_held(const Lease& seq) {
+  const Run* last = PrefixTree::last_cached(seq, INT64_MAX);
+  if (!last) return;
+  if (Prefix held = locate({last->entry->node, last->end()}); held.pages) touch_in_place(held);
+}
+
+// A prefix is in use for as long as a lease holds it. So before this many bytes would reach into
+// what was used in this round, a new one begins, in which all such prefixes count as used.
+bool HostTier::keep_what_is_held(int64_t bytes) {
+  const Piece* piece = idle_.front();
+  for (; bytes > 0 && piece && piece->round != round_; piece = piece->next)
+    bytes -= (piece->to - piece->from) * unit_bytes(piece->column);
+  if (bytes <= 0 || !piece) return false;
+  ++round_;
+  for (const Owner& owner : ledger_.owners()) {
+    for (const Lease& lease : owner.leases) {
+      if (lease.pool == leading_) touch_held(lease);
+    }
+  }
+  return true;
+}
+
 // So that the pages after a prefix grow no younger with it.
 Prefix HostTier::end_node_at(Prefix prefix) {
-  if (prefix.pages && prefix.pages < prefix.node->to)
-    prefix.node = &split(*prefix.node, prefix.pages);
+  if (!prefix.pages || prefix.pages == prefix.node->to) return prefix;
+  TokenNode* rest = std::exchange(prefix.node, &split(*prefix.node, prefix.pages));
+  prune(rest);  // the windows that it kept may all lie before the split
   return prefix;
 }
 
@@ -90,6 +118,7 @@ void HostTier::load(const Lease& lease, size_t column, Prefix hit, Site site) {
 }
 
 void HostTier::evict(Pool&, int64_t bytes) {
+  if (!filling_) keep_what_is_held(bytes);
   int64_t before = store.stock.free;
   for (int64_t left; (left = before + bytes - store.stock.free) > 0;) {
     Piece& piece = *idle_.front();
@@ -152,8 +181,8 @@ void HostTier::split_contents(TokenNode& head, TokenNode& tail) {
     Pieces &from = pieces_of(tail, i), &to = pieces_of(head, i);
     while (!from.empty() && from.front().from < head.to) {
       if (Piece& rest = from.front(); rest.to > head.to) {
-        to.push_back(
-            {nullptr, i, rest.from, head.to, extents_of(rest, rest.from, head.to), rest.copy});
+        to.push_back({nullptr, i, rest.from, head.to, extents_of(rest, rest.from, head.to),
+                      rest.copy, rest.round});
         idle_.insert_after(is_full(i) ? &rest : rest.prev, to.back());
         rest.extents = extents_of(rest, head.to, rest.to);
         rest.from = head.to;

@@ -41,6 +41,7 @@ class HostTier final : public TokenTree, public Evictor {
     int64_t from, to;
     std::vector<Extent> extents;
     Ticket copy = 0;
+    uint64_t round = 0;                      // in which it was last used
     Piece *prev = nullptr, *next = nullptr;  // in the order of eviction
   };
   using Pieces = std::list<Piece>;
@@ -68,12 +69,16 @@ class HostTier final : public TokenTree, public Evictor {
   Prefix locate(Prefix on_device) const;
   Prefix grow_along(Prefix known, Prefix on_device);
   int64_t find_gaps(Prefix prefix, size_t column, int64_t from, std::vector<Gap>& gaps);
+  void make_room(int64_t bytes, int64_t most);
   void fill(Gap gap, Prefix prefix, Prefix on_device, const Lease& source, Site site);
 
   // host_tier.cpp
   int64_t longest_served(size_t column, Prefix prefix) const;
   Prefix end_node_at(Prefix prefix);
-  void touch(Piece& piece) { idle_.remove(piece), idle_.push_back(piece); }
+  void touch(Piece& piece) { idle_.remove(piece), idle_.push_back(piece), piece.round = round_; }
+  void touch_in_place(Prefix hit);
+  void touch_held(const Lease& seq);
+  bool keep_what_is_held(int64_t bytes);
   void touch_path(Prefix prefix);
   int64_t unit_bytes(size_t column) const { return device_.columns[column].pool->unit_bytes; }
   bool is_full(size_t column) const { return device_.columns[column].reach == Reach::all; }
@@ -90,6 +95,8 @@ class HostTier final : public TokenTree, public Evictor {
   Ledger& ledger_;
   int64_t page_bytes_ = 0;  // of all the pools with full attention
   List<Piece> idle_;
+  UnitPool* leading_ = nullptr;  // the pool whose sequences tell which prefixes are in use
+  uint64_t round_ = 0;
   const TokenNode* filling_ = nullptr;  // not to be pruned, though it may have nothing yet
 };
 

@@ -69,7 +69,7 @@ Lease& Ledger::move(Lease& lease, Owner& to, Site site) {
   Lease& heir = issue(to, *lease.pool, 0, site);
   std::swap(heir.pages_, lease.pages_);
   heir.progress_ = lease.progress_;
-  heir.bookmark = lease.bookmark;
+  heir.ids = lease.ids;
   heir.contents_ = std::move(lease.contents_);
   heir.holds_ = std::exchange(lease.holds_, nullptr);
   for (Hold* hold = heir.holds_; hold; hold = hold->older) {
@@ -147,10 +147,12 @@ void Ledger::spend(Lease& lease, Fate fate, Site site) {
   if (lease.contents_) [[unlikely]] {
     give_up_contents(lease, site);
   } else if (lease.had_) {
+    if (lease.pages_.shared() && units_of(lease).on_let_go) units_of(lease).on_let_go(lease);
     give_up(lease, lease.pages_.first(), lease.pages_.size(), site);
   }
   lease.pages_.clear();
-  lease.bookmark.place = nullptr;
+  lease.ids.place = nullptr;
+  lease.ids.cut(0);
 
   Owner& owner = *lease.owner;
   owner.leases.remove(lease);

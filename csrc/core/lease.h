@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "core/origin.h"
 #include "core/owner.h"
 #include "core/page_list.h"
 
@@ -13,39 +14,12 @@ struct Hold;
 // What became of a token. A spoiled one still has its units, and can only be released.
 enum class Fate : uint8_t { live, spoiled, released, retired, moved, saved, restored, cached };
 
-struct Salt {
-  uint32_t refs = 0;
-  std::string bytes;
-};
-inline void dispose(Salt* salt) { delete salt; }
-
-// What a lease's tokens were computed under. It passes to forks, moves and restores.
-struct Origin {
-  uint64_t epoch = 0;  // the ledger's, when the tokens began
-  Ref<Salt> salt;      // null unless they began with a match
-};
-
 // How far a sequence or a state has got.
 struct Progress {
   int64_t tokens = 0;     // that have room, or that a state has consumed
   int64_t committed = 0;  // the first of those, which are valid
   Origin origin = {};
   bool is_capture = false;  // a state that no pass writes
-};
-
-// A node of a prefix cache, as a lease knows it. `version` changes whenever the node loses tokens.
-struct Place {
-  virtual ~Place() = default;
-  uint32_t refs = 0;
-  uint64_t version = 0;
-};
-inline void dispose(Place* place) { delete place; }
-
-// How far a sequence's tokens are known to the prefix cache, so that the next insert starts there.
-struct Bookmark {
-  Ref<Place> place;
-  uint64_t version = 0;
-  int64_t pages = 0;  // the cache's
 };
 
 // What a lease has in a pool that does not hand out numbered units. Only that pool knows more.
@@ -95,7 +69,7 @@ class alignas(64) Lease {
   Ref<Owner> owner;
   int64_t since = 0;
   Site acquired{};
-  Bookmark bookmark;       // the prefix cache's own note
+  KnownIds ids;            // the prefix cache's own note
   void* handle = nullptr;  // the front end's object for this record, while there is one
 
  private:

@@ -62,6 +62,18 @@ void Ledger::close(Owner& owner, Site site) {
   end(owner, Ending::closed, site);
 }
 
+bool Ledger::leaks_a_shadow(Owner& owner, Site site) {
+  bool leaks = false;
+  for (const Lease& lease : owner.leases) leaks |= lease.kind == Kind::shadow;
+  if (!leaks) return false;
+  for (Lease* lease = owner.leases.back(); lease;) {
+    Lease& each = *std::exchange(lease, lease->prev);
+    if (each.kind != Kind::shadow) spend(each, Fate::released, site);
+  }
+  lose(owner, Loss::closed, site);
+  return true;
+}
+
 void Ledger::end(Owner& owner, Ending ending, Site site) {
   owner.ending = ending;
   owner.ended_at = site;

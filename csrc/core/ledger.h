@@ -54,6 +54,8 @@ class Ledger {
   Ref<Owner> open(Name name, Site site);
   bool retire(Owner& owner, Site site);
   void close(Owner& owner, Site site);
+  // If it holds units of a shadow pool: releases all else, and makes it an orphan.
+  bool leaks_a_shadow(Owner& owner, Site site);
 
   // lease.cpp: the life of a token
   Lease* alloc(Owner& owner, const Want& want, Site site);
@@ -91,7 +93,7 @@ class Ledger {
   bool restore(Lease& backup, std::vector<Ref<Lease>>& out, Site site);
 
   // sleep.cpp: lending the device memory out
-  void sleep(Site site);
+  void sleep(bool keep_host_cache, Site site);
   void wake() { wakes_ += std::exchange(asleep_, false); }
   bool asleep() const { return asleep_; }
   uint64_t wakes() const { return wakes_; }
@@ -153,8 +155,12 @@ class Ledger {
       watcher->note(what, lease.owner.get(), lease.pool, amount, site);
   }
   // An epoch begins whenever a prefix cache is told to forget.
-  uint64_t epoch() const { return epoch_; }
+  int64_t epoch() const { return epoch_; }
   void begin_epoch() { record(++epoch_); }
+  // From now on its tokens, and those of its forks, may be cached under this salt alone.
+  void settle_salt(Lease& lease, const Ref<Salt>& salt);
+  // Its tokens were computed elsewhere: under this salt if that is known, and perhaps outdated.
+  void inherit(Lease& lease, const std::string* salt, bool outdated);
 
   const bool reuse_last;
   Admission admission;
@@ -173,6 +179,7 @@ class Ledger {
   Lease& issue(Owner& owner, Pool& pool, int64_t room, Site site);
   void take(Lease& lease, int64_t count, Site site);
   void give_up(Lease& lease, int64_t from, int64_t to, Site site);
+  void share_origin(Lease& lease);
   Lease* copy_state(Lease& state, Owner& owner, bool is_capture, Site site);
   bool extend_plainly(UnitPool& pool, std::span<Lease* const> seqs, auto tokens, auto lacking);
   bool commit_plainly(std::span<Lease* const> seqs, auto tokens);
@@ -198,7 +205,8 @@ class Ledger {
   Orphans orphans() const;
 
   Digest digest_;
-  uint64_t serial_ = 0, pin_serial_ = 0, drain_serial_ = 0, batch_ = 0, checks_ = 0, epoch_ = 0;
+  uint64_t serial_ = 0, pin_serial_ = 0, drain_serial_ = 0, batch_ = 0, checks_ = 0;
+  int64_t epoch_ = 0;
   int64_t holding_ = 0;  // open owners with a lease
   int64_t orphans_ = 0;  // owners and pins
   bool unreported_ = false, asleep_ = false;

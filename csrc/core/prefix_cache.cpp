@@ -60,34 +60,33 @@ const std::string& PrefixCache::salt_of(std::span<Lease* const> leases,
                                         const std::string& given) const {
   const std::string* salt = given.empty() ? nullptr : &given;
   for (const Lease* lease : leases) {
-    if (!lease || !lease->progress().origin.salt) continue;
-    if (salt && *salt != lease->progress().origin.salt->bytes) {
-      bad_argument("the ", describe(*lease), " came from a match under another salt than ",
+    const std::string* own = lease ? lease->progress().origin.known_salt() : nullptr;
+    if (own && salt && *salt != *own) {
+      bad_argument("the ", describe(*lease),
+                   " came from a match or an insert under another salt than ",
                    salt == &given ? "the one given" : "the other leases",
                    ", and can be cached only under their own");
     }
-    if (!salt) salt = &lease->progress().origin.salt->bytes;
+    if (!salt) salt = own;
   }
   return salt ? *salt : given;
 }
 
-bool PrefixCache::is_outdated(const Lease& lease, const std::string& salt) const {
-  auto forgotten = forgotten_.empty() ? forgotten_.end() : forgotten_.find(salt);
-  return lease.progress().origin.epoch <
-         (forgotten == forgotten_.end() ? units_of(lease).cleared_at : forgotten->second);
+const Ref<Salt>& PrefixCache::shared_salt(const std::string& salt) {
+  if (latest_salt_->bytes != salt) latest_salt_ = new Salt{.bytes = salt};
+  return latest_salt_;
 }
 
 void PrefixCache::clear() {
   tree_.clear();
   if (host_) host_->clear();
-  forgotten_.clear();
   ledger_.begin_epoch();
-  for (auto& column : tree_.columns) column.pool->cleared_at = ledger_.epoch();
+  for (auto& column : tree_.columns) column.pool->epochs = {ledger_.epoch()};
 }
 
 void PrefixCache::forget(const std::string& salt) {
-  if (forgotten_.size() >= prune_at_) prune_forgotten();
-  forgotten_[salt] = ledger_.epoch() + 1;
+  if (tree_.columns[0].pool->epochs.forgotten.size() >= prune_at_) prune_forgotten();
+  for (auto& column : tree_.columns) column.pool->epochs.forgotten[salt] = ledger_.epoch() + 1;
   ledger_.begin_epoch();
   TokenNode* root = tree_.root(salt).node;
   ledger_.record(root ? root->serial : 0);
@@ -97,7 +96,7 @@ void PrefixCache::forget(const std::string& salt) {
 
 // A salt need be remembered only while a lease is left that began before it was forgotten.
 void PrefixCache::prune_forgotten() {
-  uint64_t oldest = ledger_.epoch();
+  int64_t oldest = ledger_.epoch();
   size_t leases = 0;
   for (const Owner& owner : ledger_.owners()) {
     for (const Lease& lease : owner.leases) {
@@ -109,8 +108,11 @@ void PrefixCache::prune_forgotten() {
         oldest = std::min(oldest, part.progress.origin.epoch);
     }
   }
-  std::erase_if(forgotten_, [&](const auto& entry) { return entry.second <= oldest; });
-  prune_at_ = 2 * forgotten_.size() + leases + 64;
+  for (auto& column : tree_.columns) {
+    std::erase_if(column.pool->epochs.forgotten,
+                  [&](const auto& entry) { return entry.second <= oldest; });
+  }
+  prune_at_ = 2 * tree_.columns[0].pool->epochs.forgotten.size() + leases + 64;
 }
 
 }  // namespace kvpool::core

@@ -36,15 +36,15 @@ class PrefixCache {
              std::vector<Ref<Lease>>& out, Site site);
   Probe probe(TokenIds ids, const std::string& salt, int64_t limit);
 
-  // prefix_insert.cpp. The ids before `resumes_at` may be left out. If they turn out to be needed
-  // after all, `insert` does nothing and returns false.
-  int64_t resumes_at(std::span<Lease* const> seqs) const;
-  bool insert(const Insertion& insertion, Site site);
+  // prefix_insert.cpp. The ids may leave out those that the sequences already know.
+  void insert(const Insertion& insertion, Site site);
 
   // prefix_cache.cpp
   void clear();
   void forget(const std::string& salt);
   std::vector<CacheEvent> take_events();
+  // For a front end that could not hand them on.
+  void put_back(std::vector<CacheEvent> events) { events_->put_back(std::move(events)); }
 
   std::span<const PrefixTree::Column> columns() const { return tree_.columns; }
 
@@ -77,7 +77,9 @@ class PrefixCache {
 
   void sort_by_pool(const Insertion& insertion, Site site);
   void require_checkpoint(const Lease& state, int64_t tokens, Site site) const;
-  Prefix bookmark_of(std::span<Lease* const> seqs) const;
+  void require_same_ids(const TokenIds& ids) const;
+  Prefix resume(const KnownIds& known, int64_t pages) const;
+  void remember(Lease& lease, const TokenIds& ids, Prefix prefix) const;
   void require_uncached(const Lease& seq, size_t column, int64_t from, Prefix known,
                         int64_t pages) const;
   void adopt(Lease& seq, size_t column, int64_t from, Prefix prefix);
@@ -85,17 +87,16 @@ class PrefixCache {
   void adopt_checkpoint(Lease& state, size_t column, Prefix prefix, Site site);
 
   const std::string& salt_of(std::span<Lease* const> leases, const std::string& given) const;
-  bool is_outdated(const Lease& lease, const std::string& salt) const;
+  const Ref<Salt>& shared_salt(const std::string& salt);
   void prune_forgotten();
 
   std::unique_ptr<CacheEvents> events_;
   PrefixTree tree_;
   std::unique_ptr<HostTier> host_;
   Ledger& ledger_;
-  std::vector<Run*> runs_;                     // scratch
-  std::vector<Lease*> leases_;                 // scratch: for each pool, or null
-  Ref<Salt> latest_salt_ = new Salt;           // to share between the leases of a tenant
-  std::map<std::string, uint64_t> forgotten_;  // the epoch that each salt last began
+  std::vector<Run*> runs_;            // scratch
+  std::vector<Lease*> leases_;        // scratch: for each pool, or null
+  Ref<Salt> latest_salt_ = new Salt;  // to share between the leases of a tenant
   size_t prune_at_ = 0;
 };
 

@@ -1,30 +1,35 @@
 // Giving the cache a sequence's pages, and a state as its checkpoint.
+#include <cstring>
+
 #include "core/prefix_cache.h"
 
 namespace kvpool::core {
-namespace {
 
-// Comparing this many ids costs less than a call, so a short sequence is always checked whole.
-constexpr int64_t kShortSequence = 256;
-
-}  // namespace
-
-bool PrefixCache::insert(const Insertion& insertion, Site site) {
-  const TokenIds& ids = insertion.ids;
+void PrefixCache::insert(const Insertion& insertion, Site site) {
+  TokenIds ids = insertion.ids;
   sort_by_pool(insertion, site);
   const std::string salt = salt_of(leases_, insertion.salt);
-  auto is_old = [&](const Lease* lease) { return lease && is_outdated(*lease, salt); };
+  require_same_ids(ids);
+  auto is_old = [&](const Lease* lease) {
+    return lease && units_of(*lease).epochs.outdate(lease->progress().origin, salt);
+  };
   int64_t pages = std::ranges::any_of(leases_, is_old) ? 0 : ids.size() / tree_.page_size;
 
-  // The last page that was inserted is compared again, which catches ids that have shifted.
-  Prefix start = tree_.root(salt), mark = bookmark_of(insertion.seqs);
-  int64_t again = (mark.pages - 1) * tree_.page_size;
-  if (mark.node && mark.node->root == start.node && mark.pages <= pages && again >= ids.skipped &&
-      std::equal(ids.from(again), ids.from(again + tree_.page_size),
-                 mark.node->tokens.begin() + (again - mark.node->from * tree_.page_size))) {
-    start = mark;
-  } else if (ids.skipped && pages) {
-    return false;
+  // The walk starts where the sequence that knows least left off, if the tree still has that.
+  static const KnownIds none;
+  auto least =
+      std::ranges::min_element(insertion.seqs, {}, [](Lease* seq) { return seq->ids.in_tree; });
+  const KnownIds& earlier = insertion.seqs.empty() ? none : (*least)->ids;
+  Prefix start = resume(earlier, pages);
+  if (!start.pages) start = tree_.root(salt);
+  std::vector<int64_t> all;
+  if (int64_t from = pages ? start.pages * tree_.page_size : earlier.in_tree; from < ids.skipped) {
+    all.resize(ids.size() - from);
+    std::ranges::copy(ids.rest, all.begin() + (ids.skipped - from));
+    each_stretch(earlier, from, ids.skipped, [&](int64_t at, auto part) {
+      std::ranges::copy(part, all.begin() + (at - from));
+    });
+    ids = {all, from};
   }
   Prefix known = tree_.walk(start, ids, pages);
   for (size_t i = 0; i < leases_.size(); ++i) {
@@ -38,39 +43,62 @@ bool PrefixCache::insert(const Insertion& insertion, Site site) {
     auto [pool, reach, scale] = tree_.columns[i];
     if (!lease) continue;
     ledger_.record(lease->serial << 32 ^ pages);
+    if (ids.size()) ledger_.settle_salt(*lease, shared_salt(salt));
     if (reach == Reach::checkpoint) {
       adopt_checkpoint(*lease, i, prefix, site);
-    } else if (pages) {
-      lease->bookmark = {prefix.node, prefix.node->version, pages};
-      if (reach == Reach::all) {
-        adopt(*lease, i, start.pages * scale, prefix);
-      } else if (insertion.windows != Windows::none) {
-        adopt(*lease, i, insertion.windows == Windows::last ? tree_.first_needed(i, pages) : 0,
-              prefix);
-      }
+      continue;
+    }
+    remember(*lease, ids, prefix);
+    if (pages && reach == Reach::all) {
+      adopt(*lease, i, start.pages * scale, prefix);
+    } else if (pages && insertion.windows != Windows::none) {
+      adopt(*lease, i, insertion.windows == Windows::last ? tree_.first_needed(i, pages) : 0,
+            prefix);
     }
   }
   ledger_.record((pages ? prefix.node->serial << 32 ^ known.pages : 0) + int(insertion.windows));
   if (host_ && pages) mirror(insertion, prefix, site);
   tree_.prune(prefix.node);
-  return true;
 }
 
-int64_t PrefixCache::resumes_at(std::span<Lease* const> seqs) const {
-  return std::max<int64_t>(bookmark_of(seqs).pages - 1, 0) * tree_.page_size;
-}
-
-// Where all of them left off, if that is still in the tree. Strict mode compares every id.
-Prefix PrefixCache::bookmark_of(std::span<Lease* const> seqs) const {
-  if (seqs.empty() || ledger_.watcher) return {};
-  auto& [place, version, pages] = seqs[0]->bookmark;
-  if (!place || place->version != version || pages * tree_.page_size <= kShortSequence) return {};
-  for (const Lease* seq : seqs) {
-    if (seq->bookmark.place.get() != place.get() || seq->bookmark.version != version ||
-        seq->bookmark.pages != pages)
-      return {};
+void PrefixCache::require_same_ids(const TokenIds& ids) const {
+  const KnownIds* compared = nullptr;
+  for (const Lease* lease : leases_) {
+    if (!lease) continue;
+    const KnownIds& known = lease->ids;
+    if (lease->kind == Kind::kv && known.size() < ids.skipped) {
+      bad_argument("start must be at most ", known.size(), ", which is as far as the ",
+                   describe(*lease), " were matched or inserted, got ", ids.skipped);
+    }
+    bool same_path = compared && known.place.get() == compared->place.get() &&
+                     known.in_tree <= compared->in_tree;
+    auto compare = [&](int64_t at, auto part) {
+      if (std::memcmp(part.data(), ids.from(at), part.size_bytes()) == 0) return;
+      at += std::mismatch(part.begin(), part.end(), ids.from(at)).first - part.begin();
+      bad_argument("the ", describe(*lease),
+                   " were matched or inserted under other token ids: ", "token ", at, " differs");
+    };
+    each_stretch(known, std::max(ids.skipped, same_path ? known.in_tree : 0), ids.size(), compare);
+    if (!same_path) compared = &known;
   }
-  return Prefix{static_cast<TokenNode*>(place.get())}.first(pages);
+}
+
+// At most this many of its whole pages, or none if they have left the tree.
+Prefix PrefixCache::resume(const KnownIds& known, int64_t pages) const {
+  auto* node = static_cast<TokenNode*>(known.place.get());
+  if (!node || node->is_removed) return {};
+  return Prefix{node}.first(std::min(known.in_tree / tree_.page_size, pages));
+}
+
+void PrefixCache::remember(Lease& lease, const TokenIds& ids, Prefix prefix) const {
+  KnownIds& known = lease.ids;
+  if (ids.size() < known.size()) return;
+  if (int64_t whole = prefix.pages * tree_.page_size; whole && whole >= known.in_tree) {
+    known.rest.assign(ids.from(whole), ids.from(ids.size()));
+    known.place = prefix.node, known.in_tree = whole;
+  } else {
+    known.rest.insert(known.rest.end(), ids.from(known.size()), ids.from(ids.size()));
+  }
 }
 
 // Gives the prefix's nodes the pages from `from` on that they lack. Those that they have were just
@@ -207,12 +235,8 @@ void PrefixCache::require_uncached(const Lease& seq, size_t column, int64_t from
   auto [pool, reach, scale] = tree_.columns[column];
   int64_t stop = std::min(pages * scale, seq.pages().shared());
   if (stop <= from * scale) return;
-  const Run* last = nullptr;  // if the last that is cached lies on the way, so do those before it
-  for (int64_t at = seq.pages().first(); at < stop;) {
-    const Run& run = pool->sharing.run_at(seq.pages()[at]);
-    if (run.entry) last = &run;
-    at = run.end();
-  }
+  // If the last that is cached lies on the way, so do those before it.
+  const Run* last = PrefixTree::last_cached(seq, stop);
   if (!last) return;
   int64_t end = (std::min(last->end(), stop) + scale - 1) / scale;
   if (end > known.pages || known.first(end).node != last->entry->node) {

@@ -45,9 +45,8 @@ void PrefixCache::recache(std::span<Ref<Lease>> leases, TokenIds ids, const std:
   int64_t pages = leases[0]->tokens() / tree_.page_size;
   Prefix prefix = tree_.grow(tree_.walk(tree_.root(salt), ids, pages), ids, pages, salt);
   for (size_t i = 0; i < leases.size(); ++i) {
-    if (tree_.columns[i].reach == Reach::checkpoint) continue;
-    leases[i]->bookmark = {prefix.node, prefix.node->version, pages};
-    adopt(*leases[i], i, 0, prefix);
+    leases[i]->ids = {prefix.node, pages * tree_.page_size};
+    if (tree_.columns[i].reach != Reach::checkpoint) adopt(*leases[i], i, 0, prefix);
   }
   tree_.prune(prefix.node);
 }

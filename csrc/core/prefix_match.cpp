@@ -19,14 +19,14 @@ bool PrefixCache::match(Owner& owner, TokenIds ids, const std::string& salt, int
   if (!ledger_.admission.fits()) return false;
 
   out.resize(tree_.columns.size());
-  if (latest_salt_->bytes != salt) latest_salt_ = new Salt{0, salt};
+  Origin origin{ledger_.epoch(), shared_salt(salt)};
   int64_t tokens = (hit.pages + loaded) * tree_.page_size;
   Ledger::Grant grant(ledger_, owner, site);
   ledger_.record(hit.pages ? hit.node->serial << 32 ^ hit.pages : 0);
   for (size_t i = 0; i < out.size(); ++i) {
     UnitPool& pool = *tree_.columns[i].pool;
-    out[i] = &grant.resume(pool, {tokens, tokens, {ledger_.epoch(), latest_salt_}},
-                           pool.window_start(tokens));
+    out[i] = &grant.resume(pool, {tokens, tokens, origin}, pool.window_start(tokens));
+    if (hit.pages && !loaded) out[i]->ids.place = hit.node, out[i]->ids.in_tree = tokens;
     if (hit.pages && !loaded && !copies_state(i, hit)) share(grant, *out[i], i, hit, site);
   }
   if (loaded) {
@@ -123,7 +123,6 @@ void PrefixCache::share(Ledger::Grant& grant, Lease& lease, size_t column, Prefi
   for (size_t i = runs.size(); i--;) {
     grant.share(lease, runs[i]->units().first(std::min(runs[i]->end(), to) - runs[i]->start));
   }
-  lease.bookmark = {hit.node, hit.node->version, hit.pages};
   ledger_.note("shared", lease, lease.amount(), site);
 }
 

@@ -32,6 +32,16 @@ Run* PrefixTree::last_run(size_t column, Prefix prefix) const {
   return run;
 }
 
+const Run* PrefixTree::last_cached(const Lease& seq, int64_t stop) {
+  const Run* last = nullptr;
+  for (int64_t at = seq.pages().first(); at < std::min(stop, seq.pages().shared());) {
+    const Run& run = units_of(seq).sharing.run_at(seq.pages()[at]);
+    if (run.entry) last = &run;
+    at = run.end();
+  }
+  return last;
+}
+
 void PrefixTree::evict(Pool& short_one, int64_t count) {
   Stock& stock = short_one.stock;
   auto has_it = [&](const Column& column) { return &column.pool->stock == &stock; };
@@ -39,11 +49,11 @@ void PrefixTree::evict(Pool& short_one, int64_t count) {
   int64_t before = stock.free;
   for (int64_t left; (left = before + count - stock.free) > 0;) {
     Run& run = *sharing.idle().front();
-    PrefixNode* node = run.entry->node;
+    TokenNode* node = run.entry->node;
     auto [pool, reach, scale] = columns[run.entry->column];
     if (reach == Reach::all) {
       remove_below(*node);
-      cut(*node, std::max(run.start, run.end() - left) / scale);
+      node = &cut(*node, std::max(run.start, run.end() - left) / scale);
     } else {
       // A window serves from its last pages, so the first ones go first.
       if (left < run.length) sharing.split(run, run.start + left);

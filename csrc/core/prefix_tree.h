@@ -6,6 +6,13 @@
 
 namespace kvpool::core {
 
+// A place in the host tier's tree, for as long as its node has lost no tokens.
+struct Bookmark {
+  Ref<TokenNode> node;
+  uint64_t version = 0;
+  int64_t pages = 0;
+};
+
 struct PrefixNode final : TokenNode {
   std::unique_ptr<CacheEntry[]> entries;  // one for each pool
   Bookmark on_host;                       // how far the host tier knew the way through this node
@@ -31,6 +38,9 @@ class PrefixTree final : public TokenTree, public Evictor {
   int64_t first_needed(size_t column, int64_t pages) const;
   // The last run of a pool that starts within a prefix, or null.
   Run* last_run(size_t column, Prefix prefix) const;
+
+  // The last run of a sequence that is cached and starts before its unit `stop`, or null.
+  static const Run* last_cached(const Lease& seq, int64_t stop);
 
   void evict(Pool& pool, int64_t count) override;
   void evict_all() override { clear(); }

@@ -37,6 +37,12 @@ bool is_late(const Lease& lease) {
 }
 
 [[noreturn, gnu::cold, gnu::noinline]] void committed_too_many(const Lease& seq, int64_t more) {
+  if (seq.kind == Kind::state) {
+    bad_argument("cannot commit ", counted(more, "more token"), ": the ", describe(seq),
+                 seq.progress().is_capture ? " was captured after " : " was extended by ",
+                 seq.tokens(), ", and ", seq.committed(), " are committed",
+                 seq.progress().is_capture ? "" : "; extend a state before each pass");
+  }
   bad_argument("cannot commit ", counted(more, "more token"), ": the ", describe(seq),
                " have room for ", seq.tokens(), ", and ", seq.committed(), " are committed");
 }
@@ -214,17 +220,11 @@ void Ledger::commit_any(std::span<Lease* const> leases, Counts tokens, Site site
       used_after_release(lease, "committed", site);
     }
     if (lease.committed() + tokens[i] > lease.tokens()) [[unlikely]] {
-      if (lease.kind == Kind::kv) committed_too_many(lease, tokens[i]);
-      require_room_in_state(lease, lease.committed() + tokens[i]);
+      committed_too_many(lease, tokens[i]);
     }
   }
   for (size_t i = 0; i < leases.size(); ++i) {
-    Lease& lease = *leases[i];
-    Progress& progress = lease.progress_;
-    if (lease.live() && (progress.committed += tokens[i]) > progress.tokens) {
-      progress.tokens = progress.committed;  // a state that was not extended
-      progress.is_capture = false;
-    }
+    if (leases[i]->live()) leases[i]->progress_.committed += tokens[i];
   }
   if (!watcher) return;
   for (size_t i = 0; i < leases.size(); ++i) {

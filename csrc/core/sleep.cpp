@@ -9,8 +9,7 @@ bool is_on_device(const Pool& pool) { return pool.kind == Kind::kv || pool.kind 
 
 }  // namespace
 
-void Ledger::sleep(Site site) {
-  if (asleep_) return;
+void Ledger::sleep(bool keep_host_cache, Site site) {
   for (auto& pool : pools_) {
     if (!is_on_device(*pool) || pool->stock.available() == pool->stock.capacity) continue;
     std::vector<Holder> awake = holders(*this);
@@ -21,9 +20,15 @@ void Ledger::sleep(Site site) {
     std::erase_if(awake, [](const Holder& holder) { return holder.holdings.empty(); });
     throw still_held(*this, awake, site);
   }
+  // It usually means new weights, so what is in a backup must not be cached either.
+  if (!keep_host_cache) begin_epoch();
+  std::vector<Evictor*> tiers;
   for (auto& pool : pools_) {
-    if (is_on_device(*pool) && pool->stock.cached) pool->stock.evictor->evict_all();
+    if (is_on_device(*pool) && !keep_host_cache) static_cast<UnitPool&>(*pool).epochs = {epoch_};
+    Evictor* tier = is_on_device(*pool) || !keep_host_cache ? pool->stock.evictor : nullptr;
+    if (tier && !std::ranges::count(tiers, tier)) tiers.push_back(tier);
   }
+  for (Evictor* tier : tiers) tier->evict_all();
   record(asleep_ = true);
 }
 

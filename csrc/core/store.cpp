@@ -1,5 +1,7 @@
 #include "core/store.h"
 
+#include <ranges>
+
 #include "core/ledger.h"
 
 namespace kvpool::core {
@@ -7,24 +9,30 @@ namespace kvpool::core {
 Store::Store(Ledger& ledger, std::string name, int64_t capacity)
     : Pool(ledger, std::move(name), Kind::backup, "byte", capacity) {
   require_count("capacity_bytes", capacity);
-  if (capacity) free_[0] = capacity;
+  if (capacity) add_gap(0, capacity);
 }
 
 std::vector<Extent> Store::take(int64_t bytes) {
   std::vector<Extent> taken;
   stock.free -= bytes;
-  // Each extent is a launch, so prefer a gap that holds it all, and else start with the lowest.
-  auto gap = std::ranges::find_if(free_, [&](auto& gap) { return gap.second >= bytes; });
-  if (gap == free_.end()) gap = free_.begin();
+  // Each extent is a launch: the smallest gap that holds the rest, and until one does, the largest.
   while (bytes > 0) {
-    auto [offset, length] = *gap;
+    auto gap = by_length_.lower_bound({bytes, 0});
+    auto [length, offset] = gap == by_length_.end() ? *by_length_.rbegin() : *gap;
     int64_t used = std::min(bytes, length);
     taken.push_back({offset, used});
-    gap = free_.erase(gap);
-    if (used < length) free_.emplace_hint(gap, offset + used, length - used);
+    remove_gap(offset, length);
+    if (used < length) add_gap(offset + used, length - used);
     bytes -= used;
   }
   return taken;
+}
+
+bool Store::would_scatter(int64_t bytes) const {
+  constexpr size_t kFew = 3;
+  for (auto [length, offset] : by_length_ | std::views::reverse | std::views::take(kFew))
+    bytes -= length;
+  return bytes > 0;
 }
 
 void Store::take_back(Contents& contents, Parting parting) {
@@ -42,19 +50,27 @@ void Store::give(std::span<const Extent> extents) {
 
 void Store::join(Extent extent) {
   stock.free += extent.bytes;
-  auto after = free_.lower_bound(extent.offset);
-  if (after != free_.end() && after->first == extent.offset + extent.bytes) {
-    extent.bytes += after->second;
-    after = free_.erase(after);
-  }
+  auto [offset, length] = extent;
+  auto after = free_.lower_bound(offset);
   if (after != free_.begin()) {
-    auto& [offset, length] = *std::prev(after);
-    if (offset + length == extent.offset) {
-      length += extent.bytes;
-      return;
-    }
+    if (auto [before, bytes] = *std::prev(after); before + bytes == offset)
+      remove_gap(offset = before, bytes), length += bytes;
   }
-  free_.emplace_hint(after, extent.offset, extent.bytes);
+  if (after != free_.end() && after->first == offset + length) {
+    length += after->second;
+    remove_gap(after->first, after->second);
+  }
+  add_gap(offset, length);
+}
+
+void Store::add_gap(int64_t offset, int64_t length) {
+  free_.emplace(offset, length);
+  by_length_.emplace(length, offset);
+}
+
+void Store::remove_gap(int64_t offset, int64_t length) {
+  free_.erase(offset);
+  by_length_.erase({length, offset});
 }
 
 }  // namespace kvpool::core

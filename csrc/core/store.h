@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "core/pool.h"
 
@@ -18,6 +19,7 @@ struct Saved final : Contents {
   struct Part {
     UnitPool* pool;
     Progress progress;
+    KnownIds ids;
     int64_t first, units;
     std::vector<Extent> extents;
     std::vector<Unit> kept =
@@ -39,6 +41,8 @@ class Store final : public Pool {
 
   // They must be free.
   std::vector<Extent> take(int64_t bytes);
+  // Whether so many bytes would lie in more than a few extents.
+  bool would_scatter(int64_t bytes) const;
   void give(std::span<const Extent> extents);
   void take_back(Contents& contents, Parting) override;
   Facts facts() const override { return {1, 1, saves, bytes_in, bytes_out}; }
@@ -50,8 +54,11 @@ class Store final : public Pool {
   friend class Auditor;
 
   void join(Extent extent);
+  void add_gap(int64_t offset, int64_t length);
+  void remove_gap(int64_t offset, int64_t length);
 
-  std::map<int64_t, int64_t> free_;  // offset to length; no two touch
+  std::map<int64_t, int64_t> free_;                  // offset to length; no two touch
+  std::set<std::pair<int64_t, int64_t>> by_length_;  // the same gaps: length, offset
 };
 
 }  // namespace kvpool::core

@@ -29,6 +29,12 @@ std::optional<uint64_t> hash_before(const TokenNode& node, int64_t page) {
 
 }  // namespace
 
+// Without recursion, as below.
+TokenNode::~TokenNode() {
+  for (Ref<TokenNode> above = std::move(kept_parent); above && above->refs == 1;)
+    above = std::move(above->kept_parent);
+}
+
 Prefix TokenTree::root(const std::string& salt) const {
   auto found = roots_.find(salt);
   return {found == roots_.end() ? nullptr : found->second};
@@ -55,7 +61,8 @@ Prefix TokenTree::grow(Prefix known, TokenIds ids, int64_t pages, const std::str
     root->salt = salt;
     ++(node = roots_[salt] = root.get())->refs;
   }
-  if (known.pages < node->to) node = &split(*node, known.pages);
+  TokenNode* parted = known.pages < node->to ? node : nullptr;
+  if (parted) node = &split(*node, known.pages);
   // A leaf just gets longer, so that inserting chunk by chunk builds no chain, until moving its ids
   // to a larger buffer would be a pause.
   bool has_room = node->parent && node->children.empty() && node->tokens.size() < (1 << 15);
@@ -68,6 +75,7 @@ Prefix TokenTree::grow(Prefix known, TokenIds ids, int64_t pages, const std::str
   grown->to = pages;
   if (grown.get() != node) attach(*grown, *node);
   if (events) hash_from(*grown, known.pages), announce(*grown, known.pages);
+  prune(parted);  // the windows that it kept may all lie before the split
   return {grown.get(), pages};
 }
 
@@ -136,8 +144,21 @@ TokenNode& TokenTree::split(TokenNode& tail, int64_t page) {
   return *head;
 }
 
-// Forgets a leaf's pages from `page` on.
-void TokenTree::cut(TokenNode& node, int64_t page) {
+TokenNode& TokenTree::cut(TokenNode& node, int64_t page) {
+  if (page == node.to) return node;
+  if (!is_known_to_a_lease(node)) return truncate(node, page), node;
+  // The lease keeps it whole, and the tree goes on with a copy, which later cuts need not spare.
+  TokenNode& parent = *node.parent;
+  if (page == node.from) return remove(node), parent;
+  TokenNode& copy = split(node, page);
+  remove(node);
+  node.tokens.insert(node.tokens.begin(), copy.tokens.begin(), copy.tokens.end());
+  node.from = copy.from;
+  node.kept_parent = node.parent = &parent;
+  return copy;
+}
+
+void TokenTree::truncate(TokenNode& node, int64_t page) {
   cut_contents(node, page);
   if (events && page < node.to) {
     // From the last page back, so that no page goes before one that follows it.
@@ -161,7 +182,12 @@ void TokenTree::remove_below(TokenNode& top) {
 }
 
 void TokenTree::remove(TokenNode& leaf) {
-  cut(leaf, leaf.from);
+  bool is_kept = is_known_to_a_lease(leaf);
+  std::vector<int64_t> tokens = std::move(leaf.tokens);
+  int64_t to = leaf.to;
+  truncate(leaf, leaf.from);
+  leaf.is_removed = true;
+  if (is_kept) leaf.tokens = std::move(tokens), leaf.to = to, leaf.kept_parent = leaf.parent;
   if (leaf.parent) {
     leaf.parent->children.erase(leaf.edge);
   } else {

@@ -20,18 +20,42 @@ struct TokenIds {
 };
 
 struct TokenNode : Place {
+  ~TokenNode() override;
+
   // By a hash of their first page. A tree, since a hash table would stop the world to grow.
   using Children = std::multimap<uint64_t, TokenNode*>;
 
   TokenNode *parent = nullptr, *root = this;  // a root has no pages
-  uint64_t serial = 0;
-  int64_t from = 0, to = 0;  // its pages of the sequence
+  uint64_t serial = 0, version = 0;           // the second changes whenever it loses tokens
+  int64_t from = 0, to = 0;                   // its pages of the sequence
   std::vector<int64_t> tokens;
   std::vector<uint64_t> hashes;  // one for each page, while there are events
   Children children;
   Children::iterator edge;  // among its parent's
   std::string salt;         // a root's
+
+  // A node that leaves the device's tree while a lease knows it keeps its ids, and its parent.
+  bool is_removed = false;
+  Ref<TokenNode> kept_parent;
 };
+
+// Calls `visit(first token, ids)` for the known ids in a range, from the last stretch to the first.
+void each_stretch(const KnownIds& known, int64_t from, int64_t to, auto visit) {
+  if (int64_t first = std::max(from, known.in_tree); first < std::min(to, known.size())) {
+    visit(first,
+          std::span(known.rest).subspan(first - known.in_tree, std::min(to, known.size()) - first));
+  }
+  to = std::min(to, known.in_tree);
+  for (auto* node = static_cast<const TokenNode*>(known.place.get()); from < to;
+       node = node->parent) {
+    // The node may be of an earlier cache, with another page size.
+    int64_t start = node->from * (std::ssize(node->tokens) / (node->to - node->from));
+    if (start >= to) continue;
+    int64_t first = std::max(from, start);
+    visit(first, std::span(node->tokens).subspan(first - start, to - first));
+    to = first;
+  }
+}
 
 // The first `pages` of some sequence, which end in `node`. Null if no such salt is known.
 struct Prefix {
@@ -88,7 +112,8 @@ class TokenTree {
   virtual bool is_empty(const TokenNode& node) const = 0;
 
   TokenNode& split(TokenNode& node, int64_t page);
-  void cut(TokenNode& node, int64_t page);
+  // Forgets a leaf's pages from `page` on. Returns the node that now ends there.
+  TokenNode& cut(TokenNode& node, int64_t page);
   void remove_below(TokenNode& node);
 
  private:
@@ -96,6 +121,10 @@ class TokenTree {
   TokenNode* child(const TokenNode& parent, const int64_t* first_page) const;
   Ref<TokenNode> make_node();
   void attach(TokenNode& node, TokenNode& parent);
+  bool is_known_to_a_lease(const TokenNode& node) const {
+    return tier_ == Tier::device && node.refs > 1;
+  }
+  void truncate(TokenNode& node, int64_t page);
   void remove(TokenNode& leaf);
   void hash_from(TokenNode& node, int64_t page) const;
   void announce(const TokenNode& node, int64_t page) const;

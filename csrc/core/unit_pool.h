@@ -1,6 +1,7 @@
 #pragma once
 
 #include <bit>
+#include <functional>
 
 #include "core/free_list.h"
 #include "core/memory.h"
@@ -85,7 +86,8 @@ class UnitPool final : public Pool {
   const std::shared_ptr<Numbers> numbers;
   Memory* memory;  // null for books alone
   Sharing& sharing;
-  uint64_t cleared_at = 0;  // the epoch that its prefix cache last began
+  Epochs epochs;
+  std::function<void(const Lease&)> on_let_go;  // of shared pages; its host tier's
 
  private:
   friend class Auditor;

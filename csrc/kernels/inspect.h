@@ -6,7 +6,7 @@ namespace kvpool::kernels {
 
 // A range of one unit's tokens in every plane, or with `raw` a range of bytes.
 struct Probe {
-  enum class Read : uint8_t { nothing, checksum, differences, blanks };
+  enum class Read : uint8_t { nothing, checksum, differences, blanks, lone_blanks };
 
   std::byte* raw;
   int32_t unit, from, to;
@@ -45,7 +45,7 @@ struct Inspect {
       result = scan(probe, probe.raw, count, 0, wide, slice, team);
     } else {
       const Plane& plane = planes[item / slices % plane_count];
-      if (probe.read == Probe::Read::blanks)
+      if (probe.read == Probe::Read::blanks || probe.read == Probe::Read::lone_blanks)
         return find_blank(probe, plane, results + index, slice, team);
       // The same for every range of a plane, or their sums would not add up.
       bool wide =
@@ -63,22 +63,29 @@ struct Inspect {
 
  private:
   // The result is 0, or the complement of `token << 32 | layer` for the first token that is
-  // nothing but the expected byte in some plane. A written one differs in its first bytes.
+  // nothing but the expected byte in some plane; for `lone_blanks`, but not in that plane's twin.
   template <class Team>
   KVPOOL_BODY void find_blank(const Probe& probe, const Plane& plane, uint64_t* result,
                               int64_t slice, const Team& team) const {
     if (plane.heads * plane.head_bytes == 1) return;  // one byte can be any value by right
     for (int64_t token = probe.from + slice * team.size + team.rank; token < probe.to;
          token += slices * team.size) {
-      const std::byte* row = plane.unit(probe.unit) + token * plane.token_stride;
-      bool blank = true;
-      for (int64_t head = 0; blank && head < plane.heads; ++head) {
-        for (int64_t i = 0; blank && i < plane.head_bytes; ++i) {
-          blank = uint8_t(row[head * plane.head_stride + i]) == probe.expected;
-        }
-      }
-      if (blank) return team.raise(result, ~uint64_t(token << 32 | plane.layer));
+      if (!is_blank(probe, plane, token)) continue;
+      if (probe.read == Probe::Read::lone_blanks && is_blank(probe, planes[plane.twin], token))
+        continue;
+      return team.raise(result, ~uint64_t(token << 32 | plane.layer));
     }
+  }
+
+  // A token that was written differs in its first bytes.
+  KVPOOL_BODY static bool is_blank(const Probe& probe, const Plane& plane, int64_t token) {
+    const std::byte* row = plane.unit(probe.unit) + token * plane.token_stride;
+    for (int64_t head = 0; head < plane.heads; ++head) {
+      for (int64_t i = 0; i < plane.head_bytes; ++i) {
+        if (uint8_t(row[head * plane.head_stride + i]) != probe.expected) return false;
+      }
+    }
+    return true;
   }
 
   template <class Team>

@@ -35,6 +35,7 @@ class Findings {
   void add_unwritten(const core::Pool& pool, core::Unit page, int64_t token, int64_t layer,
                      const Trail& trail);
   std::optional<core::Violation> take(core::Site site);
+  void put_back(core::Violation damage) { damage.story.pop_back(), first_ = std::move(damage); }
 
  private:
   std::optional<core::Violation> first_;

@@ -21,7 +21,8 @@ PoolWatch::PoolWatch(core::UnitPool& pool, const backends::PoolMemory& memory, P
       prober(prober),
       memory_(memory),
       findings_(findings),
-      blank_(wants_writes && pool.kind == core::Kind::kv ? kUnwritten : 0),
+      blank_(pool.kind == core::Kind::kv ? kUnwritten : 0),
+      wants_writes_(wants_writes),
       shadows_(pool.stock.capacity + 1, {std::make_shared<Trail>()}) {
   memory.fill(1, pool.stock.capacity, kPoison);
 }
@@ -73,12 +74,12 @@ void PoolWatch::grown(const core::Lease& seq, core::Site site) {
 }
 
 void PoolWatch::committed(const core::Lease& lease, int64_t before, core::Site site) {
-  if (lease.kind == core::Kind::kv) return seal(lease, before, blank_ == kUnwritten, site);
+  if (lease.kind == core::Kind::kv) return seal(lease, before, /*was_computed=*/true, site);
   // A capture was stamped as it was made.
   if (lease.committed() == lease.tokens() && !lease.progress().is_capture) stamp(lease, site);
 }
 
-void PoolWatch::seal(const core::Lease& seq, int64_t before, bool wants_writes, core::Site site) {
+void PoolWatch::seal(const core::Lease& seq, int64_t before, bool was_computed, core::Site site) {
   auto trail = trail_of(seq, seq.acquired, site);
   int64_t pages = pool.pages_for(seq.committed());
   for (int64_t page = std::max(seq.pages().first(), pool.whole_pages(before)); page < pages;
@@ -87,7 +88,7 @@ void PoolWatch::seal(const core::Lease& seq, int64_t before, bool wants_writes, 
     int32_t sealed = in_page(seq.committed(), page, pool.page_size);
     ask(Question::seal, seq.pages()[page], shadow.sealed, sealed);
     shadow.trail = trail;
-    if (Asked* asked = wants_writes
+    if (Asked* asked = was_computed
                            ? ask(Question::written, seq.pages()[page], shadow.sealed, sealed)
                            : nullptr) {
       asked->page = page;
@@ -107,7 +108,7 @@ void PoolWatch::copied(const core::Lease& lease, std::shared_ptr<Stamp> inherite
     grown(lease, site);
     // The copy was of whole pages, and brought along whatever lay past the end.
     ask(Question::none, last, shadows_[last].room, pool.page_size, blank_);
-    seal(lease, lease.pages().shared() * pool.page_size, /*wants_writes=*/false, site);
+    seal(lease, lease.pages().shared() * pool.page_size, /*was_computed=*/false, site);
   }
   flush();
 }
@@ -163,7 +164,7 @@ PoolWatch::Asked* PoolWatch::ask(Question question, core::Unit unit, int64_t fro
   if (from >= to) return nullptr;
   if (probes_.size() == Prober::kMostProbes) flush();
   Read read = question == Question::none      ? Read::nothing
-              : question == Question::written ? Read::blanks
+              : question == Question::written ? (wants_writes_ ? Read::blanks : Read::lone_blanks)
               : question >= Question::seal    ? Read::checksum
                                               : Read::differences;
   uint8_t expected = question == Question::poison ? kPoison : blank_;

@@ -65,7 +65,7 @@ class PoolWatch {
     int64_t page = 0;           // for `written`: its place in its sequence
   };
 
-  void seal(const core::Lease& seq, int64_t before, bool wants_writes, core::Site site);
+  void seal(const core::Lease& seq, int64_t before, bool was_computed, core::Site site);
   void stamp(const core::Lease& state, core::Site site);
   Asked* ask(Question question, core::Unit unit, int64_t from, int64_t to,
              std::optional<uint8_t> then = {});
@@ -74,6 +74,7 @@ class PoolWatch {
   const backends::PoolMemory& memory_;
   Findings& findings_;
   const uint8_t blank_;
+  const bool wants_writes_;  // or else a token that no layer wrote is no fault
   std::vector<Shadow> shadows_;
   std::vector<kernels::Probe> probes_;
   std::vector<Asked> asked_;

@@ -33,6 +33,9 @@ class Strict final : public core::Watcher {
 
   EventRing ring;
 
+  // For a front end that was interrupted as it reported this.
+  void put_back(core::Violation damage) { findings_.put_back(std::move(damage)); }
+
  private:
   void taken(const core::Lease& lease, int64_t count, core::Site site) noexcept override;
   void freed(core::UnitPool& pool, core::Units units, core::Parting parting) noexcept override;

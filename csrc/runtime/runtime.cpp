@@ -64,9 +64,10 @@ std::optional<core::Violation> Runtime::audit(core::Site site) {
   return strict ? strict->audit(site) : std::nullopt;
 }
 
-void Runtime::sleep(core::Site site) {
-  if (books.asleep()) return;
-  books.sleep(site);
+void Runtime::sleep(bool keep_host_cache, core::Site site) {
+  bool was_asleep = books.asleep();
+  books.sleep(keep_host_cache, site);
+  if (was_asleep) return;
   if (strict) strict->sleep();
   for (auto& [pool, memory] : pools_) memory->synchronize();
   for (auto& [device, queue] : queues_) queue->asleep = true;

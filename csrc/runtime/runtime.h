@@ -40,7 +40,7 @@ class Runtime {
   std::optional<core::Violation> check_memory(core::Site site);
   std::optional<core::Violation> audit(core::Site site);
   // Lends the device memory out, once the work on it has run, and takes it back.
-  void sleep(core::Site site);
+  void sleep(bool keep_host_cache, core::Site site);
   void wake();
   // Behind all device work so far.
   std::vector<backends::Mark> marks() const;

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from kvpool._state_pool import StatePool
     from kvpool._tables import PageTables, Step
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Backup",

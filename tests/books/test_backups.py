@@ -8,6 +8,7 @@ def test_a_backup_takes_kv_and_state_and_gives_them_back_in_order(engine, ledger
     state, slot, seq, draft = ledger.alloc(
         req, engine.mamba, engine.meta, (kv, 6), (engine.draft, 0)
     )
+    state.extend(5)
     ledger.commit([seq, state], 5)
     backup = engine.host.save(req)
     assert req.leases == (slot, backup)

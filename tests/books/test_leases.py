@@ -28,7 +28,7 @@ def test_a_batch_takes_one_count_or_one_each(engine, ledger, req):
     a, b, state = ledger.alloc(req, (engine.kv, 3), (engine.draft, 4), engine.mamba)
     ledger.extend([a, b], 1)
     assert (len(a.pages), len(b.pages)) == (1, 2)
-    ledger.extend(iter([a, b]), [5, 0])
+    ledger.extend(iter([a, b, state]), [5, 0, 9])
     ledger.commit([a, b, state], 2)
     ledger.commit([a, b, state], [7, 0, 7])
     assert (a.tokens, b.tokens) == (9, 5)
@@ -88,6 +88,7 @@ def test_a_result_for_a_moved_or_saved_lease_raises(engine, ledger, kv, req, how
 def test_move_to_hands_over_the_same_units(engine, ledger, kv, req):
     with ledger.owner("prefill") as giver:
         old = seq, state, slot = ledger.alloc(giver, (kv, 6), engine.mamba, engine.meta)
+        state.extend(5)
         ledger.commit([seq, state], 5)
         units = seq.pages, state.slot, slot.slot
         seq, state, slot = (lease.move_to(req) for lease in old)

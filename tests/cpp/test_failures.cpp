@@ -22,9 +22,14 @@ TEST_CASE("host memory is locked in chunks, and a failure at any chunk unlocks t
   CHECK(gpu->locked_ranges() == 0);
 }
 
-TEST_CASE("a storage whose record lacks its address cannot be watched, and is refused") {
+TEST_CASE("a storage whose record lacks its address is asked for it") {
   const uintptr_t record[] = {1, 2, 3};
-  CHECK_THROWS_AS(backends::Anchors().add(record, 4), std::runtime_error);
+  uintptr_t address = 4;
+  backends::Anchors anchors;
+  anchors.add(record, [&] { return address; });
+  anchors.require_unmoved();
+  address = 5;
+  CHECK_THROWS_AS(anchors.require_unmoved(), std::runtime_error);
 }
 
 TEST_CASE("a queue or pool that fails while it is made leaves nothing behind") {

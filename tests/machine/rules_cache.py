@@ -72,6 +72,7 @@ class CacheRules(LeaseRules, ForkRules):
         while seqs and (chunk := min(pages * seqs[0].pool.page_size, tokens - seqs[0].tokens)):
             if not self.grow(dict.fromkeys(seqs, chunk)):
                 return
+            self.advance(dict.fromkeys(leases[len(seqs) :], chunk))
             self.commit_counts(dict.fromkeys(leases, chunk))
             done, state = seqs[0].tokens, leases[-1]
             aligned = state.pool.kind == "state" and done % seqs[0].pool.page_size == 0

@@ -107,13 +107,14 @@ class LeaseRules(Base):
         def call():
             self.ledger.commit([lease.real for lease in counts], list(counts.values()))
 
-        if any(s.pool.kind == "kv" and s.committed + n > s.tokens for s, n in counts.items()):
+        def room(lease):
+            return lease.tokens - lease.committed if lease.pool.kind == "kv" else lease.ahead
+
+        if any(count > room(lease) for lease, count in counts.items()):
             self.refused(ValueError, call)
             return
         for lease, count in counts.items():
             lease.committed += count
-            if lease.pool.kind == "state" and count > lease.ahead:
-                self.run_state(lease)
             lease.ahead = max(lease.ahead - count, 0)
         call()
 
@@ -124,7 +125,9 @@ class LeaseRules(Base):
     @precondition(lambda self: self.model.leases("state"))
     @rule(batch=batches)
     def extend_states(self, batch):
-        growth = pick_batch(self.model.leases("state"), batch)
+        self.advance(pick_batch(self.model.leases("state"), batch))
+
+    def advance(self, growth):
         self.ledger.extend([state.real for state in growth], list(growth.values()))
         for state, count in growth.items():
             state.ahead += count

@@ -51,10 +51,17 @@ class Rank(Rig):
             assert all(holds(lease, ids[: probe.tokens]) for lease in leases)
             assert [a - b for a, b in zip(before, self.available(), strict=True)] == [*probe.needs]
             seqs = [lease for lease in leases if isinstance(lease, kvpool.KVLease)]
+            done = probe.tokens
             for end in [*range(probe.tokens + PAGE, tokens, PAGE), tokens]:
                 run(leases, ids[:end])
                 fork = leases[-1].fork(req) if len(leases) > len(seqs) and end % 8 == 0 else None
-                self.cache.insert(seqs, ids[:end], checkpoint=fork, windows=windows)
+                start = [0, done, done // 2][(tokens + end) % 3]
+                if start < done:
+                    with self.refuses(ValueError, "other token ids"):
+                        self.cache.insert(seqs, [*ids[start : done - 1], 99], start=start)
+                options = {"start": start, "checkpoint": fork, "windows": windows}
+                self.cache.insert(seqs, ids[start:end], **options)
+                done = end
         except kvpool.PoolExhaustedError:
             stays = False
         self.running.append((leases, ids)) if stays else req.retire()
@@ -86,10 +93,11 @@ class Rank(Rig):
         while self.pins:
             self.pins.pop().release()
 
-    def nap(self):
+    def nap(self, keep_host_cache):
         busy = any(pool.available < pool.usage().capacity for pool in self.on_device)
         with self.refuses(kvpool.InFlightError) if busy else contextlib.nullcontext():
-            self.ledger.sleep()
+            self.ledger.sleep(keep_host_cache=keep_host_cache)
+            assert keep_host_cache or self.store.usage().cached == 0
             overwrite(self.on_device)
             self.ledger.audit()
             self.ledger.wake()
@@ -102,7 +110,9 @@ class Tiers(RuleBasedStateMachine):
 
     @initialize(
         strict=st.booleans(),
-        mix=st.sampled_from(["full", "full window", "full state", "full full window state"]),
+        mix=st.sampled_from(
+            ["full", "window", "full window", "full state", "full full window state"]
+        ),
         host_bytes=st.sampled_from([100, 333, 700, 2000]),
     )
     def start(self, strict, mix, host_bytes):
@@ -147,10 +157,10 @@ class Tiers(RuleBasedStateMachine):
     def end(self, which, under_a_pin):
         self.each(Rank.end, which, under_a_pin)
 
-    @rule()
-    def unpin_and_nap(self):
+    @rule(keep_host_cache=st.booleans())
+    def unpin_and_nap(self, keep_host_cache):
         self.each(Rank.unpin)
-        self.each(Rank.nap)
+        self.each(Rank.nap, keep_host_cache)
 
     @rule(salt=st.sampled_from([None, "tenant"]))
     def forget(self, salt):

@@ -12,7 +12,7 @@ from kvpool.models import from_config
 from kvpool.models._families import FAMILIES, WRAPPERS
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-transformers = pytest.importorskip("transformers", minversion="5.20")
+transformers = pytest.importorskip("transformers", minversion="5.27")
 pytestmark = pytest.mark.ignores_strict
 EVERY = CASES + SIZED_ONLY
 
@@ -31,8 +31,9 @@ def really_cached(config):
         output = model(input_ids=torch.tensor([[3, 4, 5]]), use_cache=True)
     kv, state = Counter(), Counter()
     for index, layer in enumerate((output.get("past_key_values") or output["cache_params"]).layers):
-        for name in "indexer_keys", "idx_keys":
-            if (keys := getattr(layer, name, None)) is not None:
+        compressed = getattr(layer, "compressed_states", {})
+        for keys in compressed.get("indexer"), getattr(layer, "idx_keys", None):
+            if keys is not None:
                 kv["indexer", index] = keys.shape[-1]
         if getattr(layer, "keys", None) is not None:
             (_, heads, _, key_dim), value_dim = layer.keys.shape, layer.values.shape[3]

@@ -75,6 +75,7 @@ CASES = [
 
 INDEXER = {**MLA, "index_head_dim": 12, "index_n_heads": 2, "index_topk": 2}
 SPARSE = {"sparse_attention_freq": [0, 1, 1, 0, 1, 1, 1], "sparse_index_dim": 24}
+SPARSE |= {"sparse_num_index_heads": HEADS["num_key_value_heads"]}
 M_ROPE = {
     **QWEN,
     "head_dim": 16,

@@ -38,6 +38,7 @@ class Node:
             self.mamba.tensor(name)[:, state.slot] = _seed(seq, salt) % 100 + stop % 100
 
     def forward(self, seq, state, stop, salt=""):
+        state.extend(max(0, state.committed + stop - seq.committed - state.tokens))
         with self.ledger.pin([seq, state], "forward"):
             self.write(seq, state, stop, salt)
             self.ledger.commit([seq, state], stop - seq.committed)

@@ -42,8 +42,8 @@ def run(leases, token_ids):
     """Computes and commits those of the tokens that the leases lack."""
     for lease in leases:
         start = lease.committed
+        lease.extend(len(token_ids) - lease.tokens)
         if isinstance(lease, kvpool.KVLease):
-            lease.extend(len(token_ids) - lease.tokens)
             write(lease.pool, lease.locations(start), hashes(token_ids)[start:])
         else:
             lease.pool.tensor("ssm")[0, lease.slot] = hashes(token_ids)[-1]

@@ -16,11 +16,11 @@ def blocks(ledger):
 
 @pytest.fixture
 def a(ledger):
-    with ledger.owner("A") as owner:
-        yield owner
+    yield (owner := ledger.owner("A"))
+    owner.retire()
 
 
 @pytest.fixture
 def b(ledger):
-    with ledger.owner("B") as owner:
-        yield owner
+    yield (owner := ledger.owner("B"))
+    owner.retire()

@@ -155,3 +155,23 @@ def test_random_calls_right_and_wrong_agree_with_a_counter_for_each_owner(ledger
     for owner in owners:
         owner.retire()
     assert blocks.available == 8
+
+
+def test_a_block_that_is_held_at_the_end_of_a_with_is_a_leak(ledger, blocks):
+    with pytest.raises(kvpool.OrphanError, match="1 block") as leak, ledger.owner("A") as owner:
+        blocks.acquire(owner, [3])
+    assert blocks.available == 7
+    leak.value.reclaim()
+
+
+def test_an_error_that_leaves_a_with_is_not_hidden_and_neither_is_the_leak(ledger, blocks):
+    def fail():
+        with ledger.owner("A") as owner:
+            blocks.acquire(owner, [3])
+            raise KeyError("aborted")
+
+    with pytest.raises(KeyError):
+        fail()
+    with pytest.raises(kvpool.OrphanError, match="1 block") as leak:
+        ledger.check(live=[])
+    leak.value.reclaim()

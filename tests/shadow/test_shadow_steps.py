@@ -43,6 +43,7 @@ def test_shared_pages_may_be_read_but_not_written(ledger, pages, rows):
             check_step(rows, block_table=table)
         with pytest.raises(kvpool.CorruptionError, match=r"locations\[0\] is 20, in page 5"):
             check_step(rows, locations=[20, 9], shared=[cached])
+        pages.release(tree, [5])
 
 
 @pytest.mark.parametrize(

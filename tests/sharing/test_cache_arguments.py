@@ -96,9 +96,10 @@ def test_a_cached_page_cannot_take_other_ids_or_cross_a_salt(rig):
     kv = rig.kv()
     cache, seq = kvpool.PrefixCache(kv), rig.prefill(kv, ids(8))
     cache.insert([seq], ids(8))
-    for prompt, salt in (ids(8), "other"), (ids(4) + ids(4), None):
-        with rig.refuses(ValueError, "already cached"):
-            cache.insert([seq], prompt, salt=salt)
+    with rig.refuses(ValueError, "another salt"):
+        cache.insert([seq], ids(8), salt="other")
+    with rig.refuses(ValueError, "other token ids: token 4 differs"):
+        cache.insert([seq], ids(4) + ids(4))
 
 
 def test_a_match_needs_an_open_owner_and_a_plain_salt(rig):

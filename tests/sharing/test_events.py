@@ -1,5 +1,8 @@
 """What a router is told."""
 
+import itertools
+import sys
+
 import numpy as np
 import pytest
 from rigs.sharing import PAGE, Router, ids
@@ -63,3 +66,27 @@ def test_each_tier_is_followed_apart(rig):
 def test_a_cache_without_events_says_so(rig):
     with pytest.raises(ValueError, match="events=True"):
         kvpool.PrefixCache(rig.kv()).take_events()
+
+
+def test_events_whose_taking_is_interrupted_are_there_for_the_next_call():
+    ledger, count = kvpool.Ledger(strict=False), 100
+    kv = kvpool.KVPool(ledger, kvpool.KVSpec(1, 1, 1), pages=count, page_size=1, device="meta")
+    cache = kvpool.PrefixCache(kv, events=True)
+    for token in range(count):
+        with ledger.owner(token) as req:
+            (seq := kv.alloc(req, 1)).commit()
+            cache.insert([seq], [token])
+
+    def interrupt(frame, event, _):
+        if event == "call" and next(calls) == count // 2:
+            raise KeyboardInterrupt
+
+    calls = itertools.count()
+    sys.setprofile(interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            cache.take_events()
+    finally:
+        sys.setprofile(None)
+    stored = [list(event.token_ids) for event in cache.take_events() if event.kind == "stored"]
+    assert stored == [[token] for token in range(count)]

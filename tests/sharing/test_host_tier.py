@@ -133,3 +133,30 @@ def test_a_store_is_the_tier_of_one_cache_of_its_own_ledger(rig):
     del cache
     assert split(host) == (0, 0, 0, 4096)
     kvpool.PrefixCache(kv, host=host)
+
+
+def test_a_prefix_that_is_held_outlasts_newer_ones_on_the_host(rig):
+    kv = rig.kv()
+    cache = kvpool.PrefixCache(kv, host=rig.host(16 * 64))
+    held = rig.prefill(kv, ids(8))
+    cache.insert([held], ids(8))
+    for number in range(1, 30):
+        rig.serve(cache, ids(8, 100 * number))
+    held.release()
+    kv.alloc(rig.owner(), 32).release()
+    assert cache.probe(ids(9)).on_host == 8
+    assert rig.serve(cache, ids(9)) == 8
+
+
+def test_pages_that_only_a_window_would_have_kept_leave_nothing_on_the_host(rig):
+    kv = rig.kv(16, window=4)
+    cache = kvpool.PrefixCache(kv, host=rig.host(256))
+    for number in range(12):
+        prompt = ids(16, 100 * number)
+        seq = rig.prefill(kv, prompt)
+        for tokens, windows in (4, "all"), (16, "none"), (8, "none"):
+            cache.insert([seq], prompt[:tokens], windows=windows)
+        seq.release()
+        rig.ledger.audit()
+    kv.alloc(rig.owner(), 64).release()
+    assert cache.probe([*prompt, 0]).known == 4

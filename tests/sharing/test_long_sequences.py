@@ -18,26 +18,6 @@ def books(pages, page_size=4):
     return ledger, kvpool.KVPool(ledger, spec, pages=pages, page_size=page_size, device="meta")
 
 
-class Counted:
-    reads = 0
-
-    def __index__(self):
-        Counted.reads += 1
-        return 5
-
-
-def test_inserting_again_reads_only_the_new_ids_and_one_page():
-    ledger, kv = books(1000)
-    cache, ids = kvpool.PrefixCache(kv), [Counted() for _ in range(2000)]
-    with ledger.owner("req") as req:
-        seq = kv.alloc(req, 2000)
-        seq.commit()
-        cache.insert([seq], ids, limit=1000)
-        Counted.reads = 0
-        cache.insert([seq.move_to(req)], ids, limit=1008)
-        assert (Counted.reads, cache.peek([5] * 2000)) == (12, 1008)
-
-
 @pytest.mark.parametrize("form", [list, tuple, np.array, lambda ids: np.array(ids, np.int32), iter])
 def test_ids_that_have_shifted_or_another_salt_are_still_refused(form):
     ledger, kv = books(200)
@@ -47,7 +27,7 @@ def test_ids_that_have_shifted_or_another_salt_are_still_refused(form):
         seq.commit()
         cache.insert([seq], form(ids[:400]))
         for wrong, salt in (ids[1:], None), (ids[:600], "other"):
-            with pytest.raises(ValueError, match="already cached under other"):
+            with pytest.raises(ValueError, match="under (other token ids|another salt)"):
                 cache.insert([seq], form(wrong), salt=salt)
         cache.insert([seq], form(ids[:600]))
     assert cache.peek(ids) == 600
@@ -74,7 +54,9 @@ class Groups:
     def __init__(self, blocks):
         self.ledger, self.blocks = books(blocks)
         beside = _internal.pages_beside
-        self.kv = beside(self.blocks, "full", 8, 0), beside(self.blocks, "window", 4, 10)
+        self.kv = [
+            beside(self.blocks, *group, False) for group in [("full", 8, 0), ("window", 4, 10)]
+        ]
         self.states = [_internal.states_beside(self.blocks, name) for name in "ab"]
         self.cache, self.memory = kvpool.PrefixCache(*self.kv, *self.states), {}
 
@@ -96,6 +78,7 @@ class Groups:
                 for page in range(done // size, end // size):
                     self.memory[seq.pages[page]] = size, sums[page * size + size - 1]
             self.memory |= {state.slot: sums[end - 1] for state in states}
+            self.ledger.extend(states, end)
             self.ledger.commit([full, window, *states], [end - done] * 2 + [end] * 2)
             self.cache.insert(
                 [full, window],
@@ -139,6 +122,5 @@ def test_a_lent_checkpoint_cannot_change():
         last = max(groups.serve(first, ids))
         *_, state = groups.cache.match(second, ids)
         assert (state.committed, state.slot) == (last, first.leases[-1].slot)
-        for change in state.extend, state.commit:
-            with pytest.raises(ValueError, match="is a checkpoint that others read"):
-                change(1)
+        with pytest.raises(ValueError, match="is a checkpoint that others read"):
+            state.extend(1)

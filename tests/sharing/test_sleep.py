@@ -19,12 +19,13 @@ def test_sleep_names_whoever_holds_or_pins_device_memory(rig):
     rig.ledger.sleep()
 
 
-def test_backups_and_the_host_tier_outlive_the_noise(rig):
+@pytest.mark.parametrize(("options", "hit"), [({}, 0), ({"keep_host_cache": True}, 8)])
+def test_backups_outlive_the_noise_and_the_host_tier_only_if_asked(rig, options, hit):
     kv, states, host = rig.kv(), rig.states(), rig.host()
     cache = kvpool.PrefixCache(kv, states, host=host)
     rig.serve(cache, ids(8))
     backup = host.save(rig.prefill(kv, ids(6, 100)).owner)
-    rig.ledger.sleep()
+    rig.ledger.sleep(**options)
     assert kv.usage().free == 8
     overwrite([kv, states])
     noise = kv.keys(0).clone()
@@ -33,8 +34,18 @@ def test_backups_and_the_host_tier_outlive_the_noise(rig):
     assert torch.equal(kv.keys(0), noise)
     rig.ledger.wake()
     assert not kv.keys(0)[0].any()
-    assert rig.serve(cache, ids(9)) == 8
+    assert rig.serve(cache, ids(9)) == hit
     assert holds(backup.restore()[0], ids(6, 100))
+
+
+@pytest.mark.parametrize(("options", "hit"), [({}, 0), ({"keep_host_cache": True}, 4)])
+def test_a_backup_from_before_a_sleep_is_cached_only_if_the_weights_stayed(rig, options, hit):
+    kv, host = rig.kv(), rig.host()
+    cache, backup = kvpool.PrefixCache(kv, host=host), host.save(rig.prefill(kv, ids(6)).owner)
+    rig.ledger.sleep(**options)
+    rig.ledger.wake()
+    cache.insert(backup.restore(), ids(6))
+    assert cache.probe(ids(6)).tokens == hit
 
 
 def test_nothing_is_acquired_or_written_while_asleep(rig):

@@ -39,11 +39,18 @@ def test_a_state_that_took_a_discarded_step_cannot_be_forked_cached_saved_or_sen
     assert holds(state.fork(req), ids(PAGE + 1))
 
 
-def test_a_commit_past_its_tokens_moves_both(hybrid):
-    _, _, state = hybrid
-    state.extend(2)
-    state.commit(5)
-    assert (state.tokens, state.committed) == (PAGE + 5, PAGE + 5)
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_commit_past_its_tokens_is_refused(rig, hybrid, captured):
+    _, seq, state = hybrid
+    rig.ledger.extend([seq, state], 2)
+    if captured:
+        state = state.capture(state.owner)
+    seq.extend(1)
+    for call in lambda: state.commit(3), lambda: rig.ledger.commit([seq, state], 3):
+        with rig.refuses(ValueError, "cannot commit 3 more tokens"):
+            call()
+    state.commit()
+    assert (state.tokens, state.committed, seq.committed) == (PAGE + 2, PAGE + 2, PAGE)
 
 
 def test_a_refused_batch_leaves_its_states_level(rig, hybrid):

@@ -23,10 +23,12 @@ class Features(Scheduler):
                 self.operations += 1
             except PoolExhaustedError:
                 self.seen["refused checkpoint"] += 1
-        ids = request.text.ids[: request.done]
+        start = request.known if self.random() < 0.5 else 0
+        request.known = request.done
         self.cache.insert(
             (full, window),
-            ids,
+            request.text.ids[start : request.done],
+            start=start,
             checkpoint=checkpoint,
             salt=request.salt,
             windows=self.pick(("all", "all", "last")),
@@ -148,7 +150,10 @@ class Features(Scheduler):
             self.retract(request)
         for request in self.running + [r for r in self.retracted if r.backup.kept]:
             self.end(request, "a trainer needs the memory")
-        self.ledger.sleep()
+        keep = self.random() < 0.7
+        self.ledger.sleep(keep_host_cache=keep)
+        if not keep:
+            self.weights = {salt: version + 1 for salt, version in self.weights.items()}
         overwrite(self.pools[:3])
         self.ledger.wake()
         self.operations += 2

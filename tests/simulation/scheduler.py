@@ -13,6 +13,7 @@ class Request:
     """`done` tokens are committed, and forwards in flight take it to `planned`."""
 
     done = planned = captured = 0
+    known = 0  # the ids that its leases were last inserted under
     backup = capture = None
     blocks = ()
     ended = drafting = spoiled = matched = False
@@ -84,6 +85,7 @@ class Scheduler:
         self.operations += 1
         self.metadata[request.slot.slot] = request.id
         request.done = request.planned = request.leases[0].committed
+        request.known = 0
         self.verify(request)
 
     def admit(self):

@@ -37,7 +37,7 @@ class World(Pools):
             (seq,) = self.cache.match(req, list(range(9)))
             state, _ = self.ledger.alloc(req, self.mamba, self.rows)
             new = 9 - seq.tokens
-            self.ledger.extend([seq], new)
+            self.ledger.extend([seq, state], new)
             with self.ledger.pin([req], "forward"):
                 step = self.tables.fill([seq], new)
                 self.kv.write(0, step.locations, *torch.ones(2, new, 2, 4))

@@ -27,6 +27,7 @@ class Scene(World):
         ledger, kv, mamba, cache = self.ledger, self.kv, self.mamba, self.cache
         req, saved, ended = self.owners = [ledger.owner(i) for i in range(3)]
         seq, state, row = ledger.alloc(req, (kv, 9), mamba, self.rows)
+        state.extend(9)
         ledger.commit([seq, state], 4)
         spent, _ = kv.alloc(ended, 1), kv.alloc(saved, 1)
         ended.retire()

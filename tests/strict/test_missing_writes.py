@@ -1,4 +1,4 @@
-"""`strict_writes` names a token that was committed though some layer never wrote it."""
+"""A token that was committed though some layer never wrote it, or with `strict_writes` any."""
 
 import pytest
 import torch
@@ -63,3 +63,19 @@ def test_it_implies_strict_mode_unless_that_was_refused(monkeypatch):
     assert not kvpool.Ledger(strict_writes=False).strict
     with pytest.raises(ValueError, match="part of strict mode"):
         kvpool.Ledger(strict=False, strict_writes=True)
+
+
+@pytest.mark.parametrize(("spec", "layout"), SHAPES.values(), ids=SHAPES)
+@pytest.mark.parametrize("written", [0, 1])
+def test_plain_strict_mode_names_a_skipped_layer_if_another_wrote(
+    monkeypatch, device, spec, layout, written
+):
+    monkeypatch.delenv("KVPOOL_STRICT_WRITES")
+    with Rig(device, spec, layout=layout) as rig:
+        seq = rig.kv.alloc(rig.a, 8)
+        write(rig, written, seq.locations(6))
+        seq.commit(6)
+        rig.check()  # a scheduler's test may commit without a model
+        seq.commit()
+        error = headline(damage(rig.check))
+        assert f'token 6 of "a" was committed, but layer {1 - written} never wrote it' in error

@@ -1,4 +1,4 @@
-"""Programs that never extend their states, and passes that move a state that they should not."""
+"""Passes that move a state that they should not."""
 
 import pytest
 from strict.support import Rig, damage, headline
@@ -10,8 +10,9 @@ from kvpool.memcheck import check_step
 
 def committed(rig):
     seq, state = rig.prefill(rig.a, 4), rig.states.alloc(rig.a)
+    state.extend(4)
     rig.flip_state(state.slot)
-    state.commit(4)
+    state.commit()
     return seq, state
 
 

@@ -115,7 +115,8 @@ def test_a_page_that_only_the_cache_holds_is_checked_as_it_is_evicted(rig):
 def checkpoint(rig):
     cache, state = kvpool.PrefixCache(rig.kv, rig.states), rig.states.alloc(rig.a)
     slot = state.slot
-    state.commit(4)
+    state.extend(4)
+    state.commit()
     cache.insert(rig.prefill(rig.a, 4), [1, 2, 3, 4], checkpoint=state)
     return cache, slot
 

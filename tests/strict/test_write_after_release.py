@@ -29,7 +29,7 @@ def test_reuse_finds_the_write_and_the_next_holder_still_gets_clean_pages(rig):
     seq.release()
     rig.write(stale)
     everything = rig.kv.alloc(rig.b, 32)
-    assert not any(rows.any() for rows in rig.kv.read(1, everything))
+    assert all((rows.view(torch.uint8) == 0x0D).all() for rows in rig.kv.read(1, everything))
     assert damage(rig.check).owner == "a"
 
 

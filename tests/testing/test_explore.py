@@ -42,7 +42,7 @@ def test_one_scope_survives_the_failure_of_every_kind_of_acquiring_call():
                 seq, state = cache.match(req, [1, 2, 3])
                 ledger.alloc(req, engine.meta, (engine.draft, 1))
                 seq.extend(2)
-                ledger.extend([seq], 1)
+                ledger.extend([seq, state], [1, 3])
                 ledger.commit([seq, state], 3)
                 seq.fork(req)
                 state.fork(req)

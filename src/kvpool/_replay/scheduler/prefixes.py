@@ -38,7 +38,7 @@ class Prefixes:
         tokens, checkpoint = request.committed, None
         if request.captures and request.captures[0].tokens == tokens:
             checkpoint = request.captures.pop(0)
-            checkpoint.commit(tokens - checkpoint.committed)
+            checkpoint.commit()
         windows: Literal["all", "last", "none"] = "all"
         if self._has_host:
             windows = "last" if tokens in request.stops else "none"

@@ -173,7 +173,6 @@ class Scheduler:
         for request, new in zip(batch.requests, batch.new, strict=True):
             request.launched += new
         if states := batch.states():
-            # A state cannot give tokens back, so drafts count only once they are committed.
             self.ledger.extend(states, batch.certain())
         leases: list[KVLease | StateLease] = [*batch.seqs(len(self.pools.kv)), *states]
         self.in_flight.append(InFlight(batch, leases, pin, self.model.launch(batch)))
@@ -192,9 +191,17 @@ class Scheduler:
                     self._recover(batch)
                     leave = 0  # See the next pass out before its rows are admitted again.
                     continue
+                self._advance_states(batch, leases)
                 # Leases given up since the launch are skipped: for them this is a late result.
                 self.ledger.commit(leases, batch.accepted() * (len(leases) // len(batch.new)))
             self._settle(batch)
+
+    def _advance_states(self, batch: Batch, leases: list[KVLease | StateLease]) -> None:
+        """A state cannot give tokens back, so it takes a draft only once that is accepted."""
+        states = leases[len(self.pools.kv) * len(batch.new) :]
+        for row, drafts in batch.drafts.items() if states else ():
+            if not states[row].released:
+                states[row].extend(drafts - batch.rejected.get(row, 0))
 
     def _settle(self, batch: Batch) -> None:
         """After a commit: drops rejected drafts, caches prompts, and ends what has finished."""

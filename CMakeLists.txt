@@ -27,13 +27,13 @@ if(KVPOOL_PYTHON)
 endif()
 
 # The books, with their private headers. Other projects link kvpool::core, from csrc/api.
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*/*.cpp)
 add_library(kvpool_core STATIC ${core_sources})
 target_include_directories(kvpool_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc>)
 target_compile_features(kvpool_core PUBLIC cxx_std_20)
 
 find_package(Threads REQUIRED)
-file(GLOB backend_sources CONFIGURE_DEPENDS csrc/backends/*.cpp csrc/memcheck/*.cpp csrc/runtime/*.cpp)
+file(GLOB backend_sources CONFIGURE_DEPENDS csrc/backends/*.cpp csrc/strict/*.cpp csrc/runtime/*.cpp)
 add_library(kvpool_backends STATIC EXCLUDE_FROM_ALL ${backend_sources})
 target_link_libraries(kvpool_backends PUBLIC kvpool_core Threads::Threads)
 

@@ -3,7 +3,7 @@
 
 #include "backends/cpu_queue.h"
 #include "backends/page_tables.h"
-#include "core/ledger.h"
+#include "core/ledger/ledger.h"
 
 namespace {
 

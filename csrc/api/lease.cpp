@@ -1,5 +1,5 @@
 #include "api/state.h"
-#include "core/sequence.h"
+#include "core/ledger/sequence.h"
 
 namespace kvpool {
 using namespace detail;

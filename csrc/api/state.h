@@ -11,7 +11,7 @@
 #include <bit>
 #include <mutex>
 
-#include "core/prefix_cache.h"
+#include "core/cache/prefix_cache.h"
 #include "kvpool/kvpool.h"
 
 namespace kvpool::detail {

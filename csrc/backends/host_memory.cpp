@@ -6,7 +6,7 @@
 #include <cerrno>
 #include <cstring>
 
-#include "core/text.h"
+#include "core/base/text.h"
 
 namespace kvpool::backends {
 

@@ -1,6 +1,6 @@
 #include "backends/page_tables.h"
 
-#include "core/ledger.h"
+#include "core/ledger/ledger.h"
 
 namespace kvpool::backends {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backends/queue.h"
-#include "core/table_planner.h"
+#include "core/tables/table_planner.h"
 
 namespace kvpool::backends {
 

@@ -4,7 +4,7 @@
 #include <tuple>
 #include <utility>
 
-#include "core/store.h"
+#include "core/pools/store.h"
 
 namespace kvpool::backends {
 namespace {

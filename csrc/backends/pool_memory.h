@@ -4,7 +4,7 @@
 
 #include "backends/anchors.h"
 #include "backends/queue.h"
-#include "core/memory.h"
+#include "core/pools/memory.h"
 
 namespace kvpool::backends {
 

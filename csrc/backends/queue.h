@@ -3,7 +3,7 @@
 #include <span>
 
 #include "backends/host_memory.h"
-#include "core/types.h"
+#include "core/base/types.h"
 
 namespace kvpool::backends {
 

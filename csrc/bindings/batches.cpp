@@ -90,7 +90,7 @@ nb::object pin(LedgerHandle& self, nb::handle pinned, nb::handle label_object,
   std::string label = to_text(label_object, "label");
   double timeout = to_timeout(timeout_object);
   nb::object made =
-      make<PinHandle>(token_types.pin, [&](auto* at, auto) { new (at) PinHandle(self); });
+      make<PinHandle>(handle_types.pin, [&](auto* at, auto) { new (at) PinHandle(self); });
   Items items(pinned, "items", "a list of owners and leases");
   auto owners = if_owners(self, items);
   nb::inst_ptr<PinHandle>(made)->record =

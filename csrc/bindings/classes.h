@@ -55,7 +55,7 @@ nb::type_slots collected() {
   return nb::type_slots(slots);
 }
 
-// A copy of a token would be a second way to spend it, and in another process it would mean
+// A copy of a lease would be a second way to spend it, and in another process it would mean
 // nothing.
 template <class Class>
 Class uncopied(Class cls) {

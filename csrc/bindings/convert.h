@@ -65,12 +65,13 @@ class CountsArgument {
   std::optional<std::vector<int64_t>> each_;
 };
 
-inline bool is_owner(nb::handle value) { return Py_TYPE(value.ptr()) == token_types.owner; }
+inline bool is_owner(nb::handle value) { return Py_TYPE(value.ptr()) == handle_types.owner; }
 inline bool is_lease(nb::handle value, core::Kind kind) {
-  return Py_TYPE(value.ptr()) == token_types.lease[int(kind)];
+  return Py_TYPE(value.ptr()) == handle_types.lease[int(kind)];
 }
 inline bool is_lease(nb::handle value) {
-  return std::ranges::find(token_types.lease, Py_TYPE(value.ptr())) != std::end(token_types.lease);
+  return std::ranges::find(handle_types.lease, Py_TYPE(value.ptr())) !=
+         std::end(handle_types.lease);
 }
 inline core::Lease& lease_in(nb::handle value) { return *payload<LeaseHandle>(value).record; }
 

@@ -42,7 +42,7 @@ nb::object to_error(core::Violation violation) {
 
 nb::object record(const core::Violation& violation) {
   LedgerHandle& ledger = handle_of(*violation.ledger);
-  std::vector<memcheck::Event> history;
+  std::vector<strict::Entry> history;
   if (ledger.strict && violation.owner) history = ledger.strict->ring.events(violation.owner.get());
   if (history.size() > kLongestHistory)
     history.erase(history.begin(), history.end() - kLongestHistory);

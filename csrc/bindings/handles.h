@@ -24,30 +24,30 @@ using core::Ref;
 #define KVPOOL_VISIT(object) Py_VISIT((object).ptr())
 
 // How many owners' and leases' objects have been freed, whose addresses others may have now.
-inline uint64_t tokens_freed = 0;
+inline uint64_t handles_freed = 0;
 
-// The records behind the last list of tokens, since a step hands the same list to several calls.
+// The records behind the last list of objects, since a step hands the same list to several calls.
 template <class Record>
 class Unwrapped {
  public:
   using Records = std::span<Record* const>;
 
-  // Valid until Python code next runs. Nothing, if `unwrap(token, record)` refuses one.
-  std::optional<Records> of(std::span<PyObject* const> tokens, auto unwrap) {
-    if (freed_ == tokens_freed && tokens_.is(tokens)) return records_;
-    tokens_.forget();
-    records_.resize(tokens.size());
+  // Valid until Python code next runs. Nothing, if `unwrap(object, record)` refuses one.
+  std::optional<Records> of(std::span<PyObject* const> objects, auto unwrap) {
+    if (freed_ == handles_freed && objects_.is(objects)) return records_;
+    objects_.forget();
+    records_.resize(objects.size());
     Record** out = records_.data();
-    for (PyObject* token : tokens) {
-      if (!unwrap(token, *out++)) return {};
+    for (PyObject* object : objects) {
+      if (!unwrap(object, *out++)) return {};
     }
-    tokens_.keep(tokens);
-    freed_ = tokens_freed;
+    objects_.keep(objects);
+    freed_ = handles_freed;
     return records_;
   }
 
  private:
-  core::Recalled<PyObject> tokens_;
+  core::Recalled<PyObject> objects_;
   std::vector<Record*> records_;
   uint64_t freed_ = 0;
 };
@@ -161,7 +161,7 @@ struct LeaseHandle {
   }
   LeaseHandle(const LeaseHandle&) = delete;
   ~LeaseHandle() {
-    ++tokens_freed;
+    ++handles_freed;
     if (record->handle == self.ptr()) record->handle = nullptr;
   }
   LedgerHandle& ledger() const { return handle_of(*record->pool->ledger); }
@@ -195,20 +195,20 @@ struct OrphansHandle : Member {
   core::Orphans orphans;
 };
 
-// The token types, for telling them apart quickly. They are final, and only kvpool makes them.
-struct TokenTypes {
+// The handles' types, for telling them apart quickly. They are final, and only kvpool makes them.
+struct HandleTypes {
   PyTypeObject *owner, *pin, *lease[5];
 };
-inline TokenTypes token_types;
+inline HandleTypes handle_types;
 
-// nb::inst_ptr is a call, and a decode step unwraps over a thousand tokens. Only `make` creates
+// nb::inst_ptr is a call, and a decode step unwraps over a thousand objects. Only `make` creates
 // them, so each type's C++ half lies at one offset, which it notes here.
 template <class T>
 inline ptrdiff_t payload_offset = 0;
 
 template <class T>
-T& payload(nb::handle token) {
-  return *reinterpret_cast<T*>(reinterpret_cast<char*>(token.ptr()) + payload_offset<T>);
+T& payload(nb::handle object) {
+  return *reinterpret_cast<T*>(reinterpret_cast<char*>(object.ptr()) + payload_offset<T>);
 }
 
 // A lease's object: the one that it has, or else a new one, whose owner then keeps its pool.

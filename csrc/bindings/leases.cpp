@@ -1,8 +1,8 @@
 #include "bindings/classes.h"
 #include "bindings/convert.h"
 #include "bindings/errors.h"
-#include "core/sequence.h"
-#include "core/store.h"
+#include "core/ledger/sequence.h"
+#include "core/pools/store.h"
 
 namespace kvpool::bindings {
 
@@ -12,7 +12,7 @@ nb::object wrap(Ref<core::Lease> lease) {
   auto* existing = static_cast<PyObject*>(lease->handle);
   if (existing && Py_REFCNT(existing) > 0) return nb::borrow(existing);
   handle_of(*lease->owner)->keep_pool(*lease->pool);
-  return make<LeaseHandle>(token_types.lease[int(lease->kind)], [&](auto* at, nb::handle self) {
+  return make<LeaseHandle>(handle_types.lease[int(lease->kind)], [&](auto* at, nb::handle self) {
     new (at) LeaseHandle(self, std::move(lease));
   });
 }
@@ -174,16 +174,17 @@ auto bind_lease(nb::module_& module, const char* name, const char* doc, nb::sig 
   static_assert(sizeof(Self) == sizeof(LeaseHandle));
   nb::class_<Self, LeaseHandle> cls(module, name, doc, collected<LeaseHandle, false>(),
                                     nb::is_final(), nb::pooled());
-  token_types.lease[int(kind)] = reinterpret_cast<PyTypeObject*>(cls.ptr());
+  handle_types.lease[int(kind)] = reinterpret_cast<PyTypeObject*>(cls.ptr());
   // On each class, not the base, so that nanobind's check of `self` is one comparison.
-  return cls.def("release", release<Self>, "Spends the token. A second time: DoubleReleaseError.")
+  return cls.def("release", release<Self>, "Spends the lease. A second time: DoubleReleaseError.")
       .def_prop_ro("pool", pool_of, pool);
 }
 
 }  // namespace
 
 void bind_leases(nb::module_& module) {
-  uncopied(nb::class_<LeaseHandle>(module, "Lease", "A token for units of one pool, spent once.",
+  uncopied(nb::class_<LeaseHandle>(module, "Lease",
+                                   "An owner's hold on units of one pool, spent once.",
                                    collected<LeaseHandle, false>(), nb::is_weak_referenceable()))
       .def_ro("owner", &LeaseHandle::owner, "def owner(self) -> Owner"_sig)
       .def_prop_ro("pool", pool_of, "def pool(self) -> Pool"_sig)
@@ -192,7 +193,7 @@ void bind_leases(nb::module_& module) {
           "Whether the token is spent, in any way.")
       .def("release", release<LeaseHandle>)
       .def("move_to", move_to, "owner"_any, "def move_to(self, owner: Owner) -> Self"_sig,
-           "Spends the token and returns a new one for `owner`.")
+           "Spends the lease and returns a new one for `owner`.")
       .def("__repr__", show);
 
   auto tokens = [](LeaseHandle& self) { return read(self).tokens(); };

@@ -26,7 +26,7 @@ void init(nb::pointer_and_handle<LedgerHandle> self, nb::handle strict, nb::obje
 nb::object open(LedgerHandle& self, nb::object id) {
   core::Site site = caller(self);
   core::Name name = to_name(id);
-  return make<OwnerHandle>(token_types.owner, [&](OwnerHandle* at, nb::handle object) {
+  return make<OwnerHandle>(handle_types.owner, [&](OwnerHandle* at, nb::handle object) {
     new (at) OwnerHandle(self, object, self.books.open(std::move(name), site), std::move(id));
   });
 }

@@ -2,7 +2,7 @@
 
 NB_MODULE(_native, module) {
   using namespace kvpool::bindings;
-  // A scheduler's tokens are often still alive at exit, and that is no leak of nanobind's.
+  // A scheduler's leases are often still alive at exit, and that is no leak of nanobind's.
   nb::set_leak_warnings(false);
   module.attr("COMPILER") = KVPOOL_COMPILER;
   module.attr("MAX_UNITS") = kvpool::core::kMaxUnits;
@@ -16,7 +16,7 @@ NB_MODULE(_native, module) {
       module.attr(name).attr("__module__") = "kvpool";
     module.attr("ShadowPool").attr("__module__") = "kvpool.shadow";
     // Their layouts are equal, so Python would let `__class__` turn one kind into another.
-    for (PyTypeObject* type : token_types.lease) type->tp_flags |= Py_TPFLAGS_IMMUTABLETYPE;
+    for (PyTypeObject* type : handle_types.lease) type->tp_flags |= Py_TPFLAGS_IMMUTABLETYPE;
   });
   bind_sites(module);
   bind_errors(module);

@@ -5,7 +5,7 @@
 namespace kvpool::bindings {
 
 OwnerHandle::~OwnerHandle() {
-  ++tokens_freed;
+  ++handles_freed;
   record->handle = nullptr;
   if (record->lease_count == 0) {
     ledger.books.drop(*record, core::Site::unknown);
@@ -82,7 +82,7 @@ void bind_owner(nb::module_& module) {
               nb::arg().none(), nb::arg().none(), nb::arg().none(),
               "def __exit__(self, kind: object, error: object, traceback: object, /) -> None"_sig)
           .def("__repr__", show);
-  token_types.owner = reinterpret_cast<PyTypeObject*>(cls.ptr());
+  handle_types.owner = reinterpret_cast<PyTypeObject*>(cls.ptr());
 }
 
 }  // namespace kvpool::bindings

@@ -36,7 +36,7 @@ void bind_pin(nb::module_& module) {
               "__exit__", [](PinHandle& self, nb::args) { release(self); },
               "def __exit__(self, *exception: object) -> None"_sig)
           .def("__repr__", show);
-  token_types.pin = reinterpret_cast<PyTypeObject*>(cls.ptr());
+  handle_types.pin = reinterpret_cast<PyTypeObject*>(cls.ptr());
 }
 
 }  // namespace kvpool::bindings

@@ -1,4 +1,4 @@
-#include "core/prefix_cache.h"
+#include "core/cache/prefix_cache.h"
 
 #include "bindings/classes.h"
 #include "bindings/convert.h"
@@ -101,7 +101,7 @@ nb::object match(CacheHandle& self, nb::handle owner_object, nb::handle token_id
   // Only a state can be short: the pages of a hit are already there.
   auto columns = self.cache.columns();
   auto state =
-      std::ranges::find(columns, core::Reach::checkpoint, &core::PrefixTree::Column::reach);
+      std::ranges::find(columns, core::Reach::checkpoint, &core::DeviceTier::Column::reach);
   return acquiring(self.ledger, state == columns.end() ? nullptr : state->pool, [&] {
     std::vector<Ref<core::Lease>> leases;
     return self.cache.match(*owner.record, *ids, salt, limit, leases, site) ? wrap(leases)

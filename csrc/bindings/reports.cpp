@@ -3,7 +3,7 @@
 #include "bindings/classes.h"
 #include "bindings/convert.h"
 #include "bindings/errors.h"
-#include "core/unit_map.h"
+#include "core/inspect/unit_map.h"
 
 // Each function copies what it needs before it makes a Python object, so that it shows one moment.
 namespace kvpool::bindings {
@@ -21,7 +21,7 @@ nb::list to_list(const std::vector<T>& all, Arguments... arguments) {
   return out;
 }
 
-struct PoolState {
+struct ShownPool {
   const core::Pool* pool;
   core::Stock stock;
   core::Pool::Facts facts;
@@ -29,7 +29,7 @@ struct PoolState {
   std::vector<core::Usage> map = {};
 };
 
-nb::dict to_dict(const PoolState& state) {
+nb::dict to_dict(const ShownPool& state) {
   nb::dict out;
   out["name"] = from_text(state.pool->name);
   out["kind"] = kKindNames[int(state.pool->kind)];
@@ -55,7 +55,7 @@ bool is_shown(const core::Pool& pool) {
 // Without `whole`, only the counters, which cost nothing that grows with a pool or its owners.
 nb::dict state(LedgerHandle& self, bool whole) {
   const core::Ledger& books = self.books;
-  std::vector<PoolState> pools;
+  std::vector<ShownPool> pools;
   for (auto& pool : books.pools()) {
     if (!is_shown(*pool)) continue;
     pools.push_back({pool.get(), pool->stock, pool->facts()});
@@ -63,17 +63,17 @@ nb::dict state(LedgerHandle& self, bool whole) {
   }
   auto holders = whole ? core::holders(books) : std::vector<core::Holder>();
   auto samples = whole ? books.timeline.samples() : std::vector<core::Timeline::Sample>();
-  auto events = whole && self.strict ? self.strict->ring.events() : std::vector<memcheck::Event>();
+  auto events = whole && self.strict ? self.strict->ring.events() : std::vector<strict::Entry>();
   int64_t now = core::now();
   double oldest_pin = books.pins().empty() ? 0 : age(books.pins().front()->since, now);
   int64_t steps = books.timeline.steps(), asked = books.prefix_tokens,
           hit = books.prefix_hit_tokens, host_hit = books.host_hit_tokens;
 
   nb::list pool_list, timeline;
-  for (const PoolState& pool : pools) pool_list.append(to_dict(pool));
+  for (const ShownPool& pool : pools) pool_list.append(to_dict(pool));
   for (auto& sample : samples) {
     std::vector<core::Usage> usages;
-    for (const PoolState& shown : pools) {
+    for (const ShownPool& shown : pools) {
       if (shown.pool->index < sample.pools.size())
         usages.push_back(sample.pools[shown.pool->index]);
     }
@@ -121,10 +121,10 @@ nb::object to_python(core::Usage usage) {
   return hook("Usage")(usage.capacity, usage.held, usage.draining, usage.cached, usage.free);
 }
 
-nb::list to_python(const std::vector<memcheck::Event>& events, int64_t now) {
+nb::list to_python(const std::vector<strict::Entry>& events, int64_t now) {
   nb::object make = hook("Event");
   nb::list out;
-  for (const memcheck::Event& event : events) {
+  for (const strict::Entry& event : events) {
     out.append(make(event.what, event.owner ? from_name(event.owner->name) : nb::none(),
                     event.pool ? nb::object(from_text(event.pool->name)) : nb::none(), event.amount,
                     from_text(event.label), age(event.time, now), resolve(event.site)));

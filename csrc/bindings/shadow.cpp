@@ -2,7 +2,7 @@
 #include "bindings/convert.h"
 #include "bindings/errors.h"
 #include "bindings/int_array.h"
-#include "core/shadow_pool.h"
+#include "core/shadow/shadow_pool.h"
 
 namespace kvpool::bindings {
 namespace {
@@ -80,7 +80,7 @@ nb::object pin(ShadowHandle& self, nb::handle owner_object, nb::handle indices_o
   std::string label = to_text(label_object, "label");
   double timeout = to_timeout(timeout_object);
   nb::object made =
-      make<PinHandle>(token_types.pin, [&](auto* at, auto) { new (at) PinHandle(self.ledger); });
+      make<PinHandle>(handle_types.pin, [&](auto* at, auto) { new (at) PinHandle(self.ledger); });
   nb::inst_ptr<PinHandle>(made)->record =
       self.shadow().pin(*owner.record, *indices, std::move(label), timeout, site);
   return made;

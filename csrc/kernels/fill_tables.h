@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/row_plan.h"
+#include "core/tables/row_plan.h"
 #include "kernels/team.h"
 
 namespace kvpool::kernels {

@@ -7,7 +7,7 @@ namespace kvpool::runtime {
 
 Runtime::Runtime(std::optional<Strictness> wanted)
     : books(/*reuse_last=*/wanted.has_value()),
-      strict(wanted ? new memcheck::Strict(wanted->budget, wanted->wants_writes) : nullptr) {
+      strict(wanted ? new strict::Strict(wanted->budget, wanted->wants_writes) : nullptr) {
   books.watcher = strict.get();
 }
 

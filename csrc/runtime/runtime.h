@@ -3,7 +3,7 @@
 #include <map>
 
 #include "backends/pool_memory.h"
-#include "memcheck/strict.h"
+#include "strict/strict.h"
 
 namespace kvpool::runtime {
 
@@ -56,7 +56,7 @@ class Runtime {
   std::vector<std::pair<core::Store*, std::unique_ptr<backends::HostMemory>>> stores_;
 
  public:
-  const std::unique_ptr<memcheck::Strict> strict;  // or null. Last, since it uses all the rest.
+  const std::unique_ptr<strict::Strict> strict;  // or null. Last, since it uses all the rest.
 };
 
 }  // namespace kvpool::runtime

@@ -98,7 +98,7 @@ void Emulator::check_host_memory(const kernels::Kernel& any) const {
     CHECK(in_one_lock(kernel->plans, kernel->rows * sizeof(core::RowPlan)));
     if (kernel->sent) CHECK(in_one_lock(kernel->sent, 4));
   } else if (auto* kernel = std::get_if<kernels::Inspect>(&any)) {
-    CHECK(in_one_lock(kernel->probes, kernel->probe_count * sizeof(kernels::Probe)));
+    CHECK(in_one_lock(kernel->probes, kernel->probe_count * sizeof(kernels::Reading)));
   } else {
     CHECK(in_one_lock(const_cast<uint32_t*>(std::get<kernels::CopyTokens>(any).dropped), 4));
   }

@@ -6,8 +6,8 @@
 #include "backends/page_tables.h"
 #include "backends/pool_memory.h"
 #include "backends/stream_queue.h"
-#include "core/ledger.h"
-#include "core/store.h"
+#include "core/ledger/ledger.h"
+#include "core/pools/store.h"
 #include "emulator.h"
 
 namespace kvpool::tests {

@@ -1,7 +1,7 @@
 // The host tier's copies, on a device that runs them as late as it may.
-#include "core/prefix_cache.h"
-#include "memcheck/strict.h"
+#include "core/cache/prefix_cache.h"
 #include "rig.h"
+#include "strict/strict.h"
 
 namespace kvpool::tests {
 namespace {
@@ -125,7 +125,7 @@ TEST_CASE("whichever call of the device fails, both tiers add up and serve no wr
 }
 
 TEST_CASE_FIXTURE(Tiers, "strict mode names a cached page that changed on the host") {
-  memcheck::Strict strict(1 << 20);
+  strict::Strict strict(1 << 20);
   strict.watch(*kv.books, *kv.memory);
   ledger.watcher = &strict;
   cache_prompt(1);

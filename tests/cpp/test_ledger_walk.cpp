@@ -1,6 +1,6 @@
 #include <set>
 
-#include "core/prefix_cache.h"
+#include "core/cache/prefix_cache.h"
 #include "rig.h"
 
 namespace kvpool::tests {

@@ -1,14 +1,14 @@
 #include <cstring>
 
-#include "core/sequence.h"
-#include "memcheck/strict.h"
+#include "core/ledger/sequence.h"
 #include "rig.h"
+#include "strict/strict.h"
 
 namespace kvpool::tests {
 namespace {
 
-using kernels::Probe;
-using Read = Probe::Read;
+using kernels::Reading;
+using Read = Reading::Read;
 
 // Word-aligned and not, in both layouts; the last is large enough to be cut into slices.
 const Shape kShapes[] = {{},
@@ -20,7 +20,7 @@ const Shape kShapes[] = {{},
 struct Inspected {
   Inspected(Backend backend, const Shape& shape) : device(backend), pool(ledger, device, shape) {}
 
-  uint64_t run(Probe probe) {
+  uint64_t run(Reading probe) {
     uint64_t result = 0;
     prober.run(pool.memory.get(), nullptr, {&probe, 1}, [&](auto got) { result = got[0]; });
     prober.collect(/*wait=*/true);
@@ -49,14 +49,14 @@ struct Inspected {
   Device device;
   core::Ledger ledger;
   Pool pool;
-  memcheck::Prober prober{*device.queue};
+  strict::Prober prober{*device.queue};
 };
 
 TEST_CASE("a probe compares and overwrites its own tokens and no other byte") {
   Backend backend = each_backend();
   for (const Shape& shape : kShapes) {
     Inspected it(backend, shape);
-    Probe poison{nullptr, 2, 1, 3, Read::differences, 0xFF, true, 0xFF};
+    Reading poison{nullptr, 2, 1, 3, Read::differences, 0xFF, true, 0xFF};
     auto expected = it.filled(1, 3, 0xFF);
     CHECK(it.run(poison) != 0);
     CHECK((it.pool.data == expected));
@@ -122,7 +122,7 @@ struct Watched {
   core::Ledger ledger{/*reuse_last=*/true};
   Pool kv{ledger, device};
   Store store{ledger, device, 16384};
-  memcheck::Strict strict;
+  strict::Strict strict;
   Owner a = ledger.open({"a"}, kHere);
 };
 

@@ -66,13 +66,13 @@ class Owner {
   std::shared_ptr<detail::OwnerState> state_;
 };
 
-// A token for a sequence's pages or for one slot, spent once.
+// An owner's hold on a sequence's pages or on one slot, spent once.
 class Lease {
  public:
   Owner owner() const;
   bool released() const;  // whether it is spent, in any way
   void release(Site site = Site::current()) const;
-  // Spends the token and returns a new one for the same units.
+  // Spends the lease and returns a new one for the same units.
   Lease move_to(const Owner& owner, Site site = Site::current()) const;
 
   // Of a slot:

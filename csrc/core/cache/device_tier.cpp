@@ -1,0 +1,107 @@
+#include "core/cache/device_tier.h"
+
+namespace kvpool::core {
+
+DeviceTier::DeviceTier(const std::vector<UnitPool*>& pools, int64_t page_size)
+    : TokenTree(page_size, Tier::device) {
+  for (UnitPool* pool : pools) {
+    pool->sharing.prepare();
+    if (pool->kind == Kind::state) {
+      columns.push_back({pool, Reach::checkpoint, 1});
+    } else {
+      columns.push_back(
+          {pool, pool->window ? Reach::window : Reach::all, page_size / pool->page_size});
+    }
+  }
+  for (UnitPool* pool : pools) pool->stock.evictor = this;
+}
+
+DeviceTier::~DeviceTier() {
+  clear();
+  for (const Column& column : columns) column.pool->stock.evictor = nullptr;
+}
+
+int64_t DeviceTier::first_needed(size_t column, int64_t pages) const {
+  if (columns[column].reach == Reach::checkpoint) return std::max<int64_t>(pages - 1, 0);
+  return columns[column].pool->window_start(pages * page_size);
+}
+
+Run* DeviceTier::last_run(size_t column, Prefix prefix) const {
+  Run* run = prefix.node ? entry_of(*prefix.node, column).last() : nullptr;
+  while (run && run->start >= prefix.pages * columns[column].scale) run = earlier(*run);
+  return run;
+}
+
+const Run* DeviceTier::last_cached(const Lease& seq, int64_t stop) {
+  const Run* last = nullptr;
+  for (int64_t at = seq.pages().first(); at < std::min(stop, seq.pages().shared());) {
+    const Run& run = units_of(seq).sharing.run_at(seq.pages()[at]);
+    if (run.entry) last = &run;
+    at = run.end();
+  }
+  return last;
+}
+
+void DeviceTier::evict(Pool& short_one, int64_t count) {
+  Stock& stock = short_one.stock;
+  auto has_it = [&](const Column& column) { return &column.pool->stock == &stock; };
+  Sharing& sharing = std::ranges::find_if(columns, has_it)->pool->sharing;
+  int64_t before = stock.free;
+  for (int64_t left; (left = before + count - stock.free) > 0;) {
+    Run& run = *sharing.idle().front();
+    TokenNode* node = run.entry->node;
+    auto [pool, reach, scale] = columns[run.entry->column];
+    if (reach == Reach::all) {
+      remove_below(*node);
+      node = &cut(*node, std::max(run.start, run.end() - left) / scale);
+    } else {
+      // A window serves from its last pages, so the first ones go first.
+      if (left < run.length) sharing.split(run, run.start + left);
+      pool->uncache(run);
+    }
+    prune(node);
+  }
+  stock.evicted += stock.free - before;
+}
+
+TokenNode* DeviceTier::new_node() const {
+  auto node = std::make_unique<DeviceNode>();
+  node->entries = std::make_unique<CacheEntry[]>(columns.size());
+  for (size_t i = 0; i < columns.size(); ++i)
+    node->entries[i] = {node.get(), nullptr, i, columns[i].reach, {}};
+  return node.release();
+}
+
+void DeviceTier::attached(TokenNode& node) {
+  for (size_t i = 0; i < columns.size(); ++i) entry_of(node, i).above = &entry_of(*node.parent, i);
+}
+
+void DeviceTier::split_contents(TokenNode& head, TokenNode& tail) {
+  for (size_t i = 0; i < columns.size(); ++i) {
+    CacheEntry &from = entry_of(tail, i), &to = entry_of(head, i);
+    int64_t end = head.to * columns[i].scale;
+    for (Run* run; (run = from.runs.front()) && run->start < end; run->entry = &to) {
+      if (run->end() > end) columns[i].pool->sharing.split(*run, end);
+      from.runs.remove(*run);
+      to.runs.push_back(*run);
+    }
+  }
+}
+
+void DeviceTier::cut_contents(TokenNode& node, int64_t page) {
+  for (size_t i = 0; i < columns.size(); ++i) {
+    auto [pool, reach, scale] = columns[i];
+    for (Run* run; (run = entry_of(node, i).runs.back()) && run->end() > page * scale;) {
+      pool->uncache(run->start < page * scale ? pool->sharing.split(*run, page * scale) : *run);
+    }
+  }
+  int64_t& known = static_cast<DeviceNode&>(node).on_host.pages;
+  known = std::min(known, page);
+}
+
+bool DeviceTier::is_empty(const TokenNode& node) const {
+  return std::all_of(&entry_of(node, 0), &entry_of(node, 0) + columns.size(),
+                     [](const CacheEntry& entry) { return entry.runs.empty(); });
+}
+
+}  // namespace kvpool::core

@@ -1,0 +1,103 @@
+// The prefix cache's host tier: copies of cached units, in a store.
+#pragma once
+
+#include <list>
+
+#include "core/cache/device_tier.h"
+#include "core/ledger/ledger.h"
+#include "core/pools/store.h"
+
+namespace kvpool::core {
+
+// It is written as the device tier is, and not as that evicts: an eviction hands its pages out at
+// once, so a pass would wait for the copy. It thus needs nothing of the device to serve a prefix.
+class HostTier final : public TokenTree, public Evictor {
+ public:
+  HostTier(DeviceTier& device, Store& store);
+  ~HostTier() override;
+
+  // Copies what the device has of a prefix and this tier lacks, as far as there is room. `from` is
+  // the first page that is wanted of each pool, and `source` is named if the copy is damaged.
+  void mirror(Prefix on_device, std::vector<int64_t> from, const Lease& source, Site site);
+  // The longest part of a prefix that every pool can serve.
+  Prefix served(Prefix prefix) const;
+  // Makes what a hit needs the most recently used.
+  void touch(Prefix hit);
+  // Fills the lease's own units, which end where the hit does.
+  void load(const Lease& lease, size_t column, Prefix hit, Site site);
+
+  void evict(Pool& store, int64_t bytes) override;
+  void evict_all() override { clear(); }
+
+  Store& store;
+
+ private:
+  friend class Auditor;
+  struct Node;
+  // Neighbouring units of one pool. With full attention, a node has exactly one for all its pages.
+  struct Piece {
+    Node* node;
+    size_t column;
+    int64_t from, to;
+    std::vector<Extent> extents;
+    Ticket copy = 0;
+    uint64_t round = 0;                      // in which it was last used
+    Piece *prev = nullptr, *next = nullptr;  // in the order of eviction
+  };
+  using Pieces = std::list<Piece>;
+  struct Node final : TokenNode {
+    std::vector<Pieces> pieces;  // for each pool, in order
+  };
+  struct Gap {
+    size_t column;
+    int64_t from, to;
+  };
+  static Pieces& pieces_of(TokenNode& node, size_t column) {
+    return static_cast<Node&>(node).pieces[column];
+  }
+  // From the last piece that overlaps these pages back to the first, until `visit` returns false.
+  static void each_piece(Prefix prefix, size_t column, int64_t from, auto visit) {
+    for (TokenNode* node = prefix.node; node && node->to > from; node = node->parent) {
+      Pieces& pieces = pieces_of(*node, column);
+      for (auto at = pieces.rbegin(); at != pieces.rend() && at->to > from; ++at) {
+        if (at->from < prefix.pages && !visit(*at)) return;
+      }
+    }
+  }
+
+  // host_mirror.cpp
+  Prefix locate(Prefix on_device) const;
+  Prefix grow_along(Prefix known, Prefix on_device);
+  int64_t find_gaps(Prefix prefix, size_t column, int64_t from, std::vector<Gap>& gaps);
+  void make_room(int64_t bytes, int64_t most);
+  void fill(Gap gap, Prefix prefix, Prefix on_device, const Lease& source, Site site);
+
+  // host_tier.cpp
+  int64_t longest_served(size_t column, Prefix prefix) const;
+  Prefix end_node_at(Prefix prefix);
+  void touch(Piece& piece) { idle_.remove(piece), idle_.push_back(piece), piece.round = round_; }
+  void touch_in_place(Prefix hit);
+  void touch_held(const Lease& seq);
+  bool keep_what_is_held(int64_t bytes);
+  void touch_path(Prefix prefix);
+  int64_t unit_bytes(size_t column) const { return device_.columns[column].pool->unit_bytes; }
+  bool is_full(size_t column) const { return device_.columns[column].reach == Reach::all; }
+  std::vector<Extent> extents_of(const Piece& piece, int64_t from, int64_t to) const;
+  void await(const Piece& piece) const;
+  void drop(Piece& piece, int64_t from, int64_t to);
+
+  TokenNode* new_node() const override;
+  void split_contents(TokenNode& head, TokenNode& tail) override;
+  void cut_contents(TokenNode& node, int64_t page) override;
+  bool is_empty(const TokenNode& node) const override;
+
+  DeviceTier& device_;
+  Ledger& ledger_;
+  int64_t page_bytes_ = 0;  // of all the pools with full attention
+  List<Piece> idle_;
+  UnitPool* leading_ = nullptr;  // the pool whose sequences tell which prefixes are in use
+  uint64_t round_ = 0;
+  const TokenNode* filling_ = nullptr;  // not to be pruned, though it may have nothing yet
+};
+
+}  // namespace kvpool::core

@@ -1,0 +1,158 @@
+// Finding a prefix in the cache, and handing it out.
+#include "core/cache/prefix_cache.h"
+
+namespace kvpool::core {
+
+bool PrefixCache::match(Owner& owner, TokenIds ids, const std::string& salt, int64_t limit,
+                        std::vector<Ref<Lease>>& out, Site site) {
+  ledger_.report_dropped();
+  ledger_.require_awake();
+  ledger_.require_mine(owner.ledger, "owner");
+  if (owner.ended()) used_after_end(owner, "acquire a cached prefix", site);
+  Prefix hit = find(ids, salt, limit).hit;
+  HostFound on_host = host_ ? find_on_host(ids, salt, limit) : HostFound{};
+  int64_t loaded = std::max<int64_t>(on_host.hit.pages - hit.pages, 0);
+  ledger_.admission.begin();
+  for (size_t i = 0; i < device_.columns.size(); ++i) {
+    if (copies_state(i, hit)) ledger_.admission.want(*device_.columns[i].pool, 1);
+  }
+  if (!ledger_.admission.fits()) return false;
+
+  out.resize(device_.columns.size());
+  Origin origin{ledger_.epoch(), shared_salt(salt)};
+  int64_t tokens = (hit.pages + loaded) * device_.page_size;
+  Ledger::Grant grant(ledger_, owner, site);
+  ledger_.record(hit.pages ? hit.node->serial << 32 ^ hit.pages : 0);
+  for (size_t i = 0; i < out.size(); ++i) {
+    UnitPool& pool = *device_.columns[i].pool;
+    out[i] = &grant.resume(pool, {tokens, tokens, origin}, pool.window_start(tokens));
+    if (hit.pages && !loaded) out[i]->ids.place = hit.node, out[i]->ids.in_tree = tokens;
+    if (hit.pages && !loaded && !copies_state(i, hit)) share(grant, *out[i], i, hit, site);
+  }
+  if (loaded) {
+    load(grant, out, on_host, site);
+  } else {
+    fill_states(grant, out, hit, site);
+  }
+  grant.keep();
+  if (loaded) recache(out, ids, salt);
+  if (host_) host_->touch(host_->walk(host_->root(salt), ids, tokens / device_.page_size));
+  ledger_.host_hit_tokens += loaded * device_.page_size;
+  ledger_.prefix_tokens += ids.size();
+  ledger_.prefix_hit_tokens += tokens;
+  return true;
+}
+
+Probe PrefixCache::probe(TokenIds ids, const std::string& salt, int64_t limit) {
+  auto [hit, known] = find(ids, salt, limit);
+  HostFound on_host = host_ ? find_on_host(ids, salt, limit) : HostFound{};
+  int64_t loaded = std::max<int64_t>(on_host.hit.pages - hit.pages, 0), size = device_.page_size;
+  Probe probe{
+      (hit.pages + loaded) * size, loaded * size, std::max(known, on_host.known) * size, {}};
+  for (size_t i = 0; i < device_.columns.size(); ++i) {
+    probe.needs.push_back(loaded                 ? needs_to_load(i, on_host)
+                          : copies_state(i, hit) ? 1
+                                                 : idle_in(i, hit));
+  }
+  return probe;
+}
+
+// Of the units that a hit needs, those that nobody holds.
+int64_t PrefixCache::idle_in(size_t column, Prefix hit) {
+  int64_t from = device_.first_needed(column, hit.pages),
+          to = hit.pages * device_.columns[column].scale, idle = 0;
+  for (const Run* run : runs_of(column, hit)) {
+    if (run->unused()) idle += std::min(run->end(), to) - std::max(run->start, from);
+  }
+  return idle;
+}
+
+int64_t PrefixCache::most_pages(TokenIds ids, int64_t limit) const {
+  require_count("limit", limit);
+  return std::clamp<int64_t>(ids.size() - 1, 0, limit) / device_.page_size;
+}
+
+// Each pool shortens the prefix to what it can serve, until all agree.
+PrefixCache::Found PrefixCache::find(TokenIds ids, const std::string& salt, int64_t limit) const {
+  Prefix hit = device_.walk(device_.root(salt), ids, most_pages(ids, limit));
+  int64_t known = hit.pages;
+  for (int64_t before = -1; hit.pages && std::exchange(before, hit.pages) != hit.pages;) {
+    for (size_t i = 0; i < device_.columns.size(); ++i) {
+      if (device_.columns[i].reach != Reach::all) hit = hit.first(longest_served(i, hit));
+    }
+  }
+  return {hit, known};
+}
+
+// Goes back through each stretch of runs without a gap, for one that holds a whole window.
+int64_t PrefixCache::longest_served(size_t column, Prefix prefix) const {
+  auto [pool, reach, scale] = device_.columns[column];
+  int64_t pages = prefix.pages, reached = INT64_MAX;
+  // Where a chunk starts, nothing is needed.
+  int64_t least = pool->chunked ? device_.first_needed(column, pages) / scale : 0;
+  for (Run* run = device_.last_run(column, prefix); run && pages > least; run = earlier(*run)) {
+    if (run->end() < reached) pages = std::min(pages, run->end() / scale);
+    if ((reached = run->start) <= device_.first_needed(column, pages))
+      return std::max(pages, least);
+  }
+  return least;
+}
+
+// Those that a hit needs of a pool, from the last to the first. The two ends may have more.
+std::span<Run*> PrefixCache::runs_of(size_t column, Prefix hit) {
+  runs_.clear();
+  int64_t from = device_.first_needed(column, hit.pages);
+  if (from == hit.pages * device_.columns[column].scale) return runs_;
+  for (Run* run = device_.last_run(column, hit); run && run->end() > from; run = earlier(*run)) {
+    runs_.push_back(run);
+  }
+  return runs_;
+}
+
+// Whether the request gets a slot of its own.
+bool PrefixCache::copies_state(size_t column, Prefix hit) const {
+  auto [pool, reach, scale] = device_.columns[column];
+  return reach == Reach::checkpoint && !(pool->is_guest && hit.pages);
+}
+
+void PrefixCache::share(Ledger::Grant& grant, Lease& lease, size_t column, Prefix hit, Site site) {
+  std::span<Run*> runs = runs_of(column, hit);
+  int64_t from = device_.first_needed(column, hit.pages),
+          to = hit.pages * device_.columns[column].scale;
+  if (!runs.empty() && runs.back()->start < from)
+    runs.back() = &units_of(lease).sharing.split(*runs.back(), from);
+  for (size_t i = runs.size(); i--;) {
+    grant.share(lease, runs[i]->units().first(std::min(runs[i]->end(), to) - runs[i]->start));
+  }
+  ledger_.note("shared", lease, lease.amount(), site);
+}
+
+void PrefixCache::fill_states(Ledger::Grant& grant, std::span<Ref<Lease>> leases, Prefix hit,
+                              Site site) {
+  // If a checkpoint's slot is the only one to be had, the request gets it, bytes and all. That
+  // cannot be undone, so it comes after all that can fail.
+  std::vector<size_t> claims;
+  for (size_t i = 0; i < leases.size(); ++i) {
+    if (!copies_state(i, hit)) continue;
+    UnitPool& pool = *device_.columns[i].pool;
+    Run* checkpoint = device_.last_run(i, hit);
+    if (checkpoint && pool.stock.available() == 1) {
+      claims.push_back(i);
+      continue;
+    }
+    if (checkpoint) pool.sharing.touch(*checkpoint);  // so that another is evicted
+    ledger_.admission.admit(pool, 1);
+    if (checkpoint) {
+      grant.fill_from(*leases[i], checkpoint->units()[0]);
+    } else {
+      grant.fill(*leases[i]);
+      if (pool.memory) pool.memory->zero(leases[i]->slot());
+    }
+  }
+  for (size_t i : claims) {
+    grant.fill_with(*leases[i], device_.columns[i].pool->claim(*device_.last_run(i, hit)));
+    if (ledger_.watcher) ledger_.watcher->checkpointed(*leases[i], false, site);
+  }
+}
+
+}  // namespace kvpool::core

@@ -1,0 +1,76 @@
+#include "core/pools/store.h"
+
+#include <ranges>
+
+#include "core/ledger/ledger.h"
+
+namespace kvpool::core {
+
+Store::Store(Ledger& ledger, std::string name, int64_t capacity)
+    : Pool(ledger, std::move(name), Kind::backup, "byte", capacity) {
+  require_count("capacity_bytes", capacity);
+  if (capacity) add_gap(0, capacity);
+}
+
+std::vector<Extent> Store::take(int64_t bytes) {
+  std::vector<Extent> taken;
+  stock.free -= bytes;
+  // Each extent is a launch: the smallest gap that holds the rest, and until one does, the largest.
+  while (bytes > 0) {
+    auto gap = by_length_.lower_bound({bytes, 0});
+    auto [length, offset] = gap == by_length_.end() ? *by_length_.rbegin() : *gap;
+    int64_t used = std::min(bytes, length);
+    taken.push_back({offset, used});
+    remove_gap(offset, length);
+    if (used < length) add_gap(offset + used, length - used);
+    bytes -= used;
+  }
+  return taken;
+}
+
+bool Store::would_scatter(int64_t bytes) const {
+  constexpr size_t kFew = 3;
+  for (auto [length, offset] : by_length_ | std::views::reverse | std::views::take(kFew))
+    bytes -= length;
+  return bytes > 0;
+}
+
+void Store::take_back(Contents& contents, Parting parting) {
+  const auto& saved = static_cast<Saved&>(contents);
+  if (ledger->watcher) ledger->watcher->discarding(saved);
+  for (const Saved::Part& part : saved.parts) {
+    give(part.extents);
+    if (!part.kept.empty()) part.pool->drop_kept(part.kept, parting);
+  }
+}
+
+void Store::give(std::span<const Extent> extents) {
+  for (Extent extent : extents) join(extent);
+}
+
+void Store::join(Extent extent) {
+  stock.free += extent.bytes;
+  auto [offset, length] = extent;
+  auto after = free_.lower_bound(offset);
+  if (after != free_.begin()) {
+    if (auto [before, bytes] = *std::prev(after); before + bytes == offset)
+      remove_gap(offset = before, bytes), length += bytes;
+  }
+  if (after != free_.end() && after->first == offset + length) {
+    length += after->second;
+    remove_gap(after->first, after->second);
+  }
+  add_gap(offset, length);
+}
+
+void Store::add_gap(int64_t offset, int64_t length) {
+  free_.emplace(offset, length);
+  by_length_.emplace(length, offset);
+}
+
+void Store::remove_gap(int64_t offset, int64_t length) {
+  free_.erase(offset);
+  by_length_.erase({length, offset});
+}
+
+}  // namespace kvpool::core

@@ -1,0 +1,59 @@
+#include "core/pools/unit_pool.h"
+
+#include "core/ledger/ledger.h"
+
+namespace kvpool::core {
+
+UnitPool::UnitPool(Ledger& ledger, const PoolShape& shape)
+    : Pool(ledger, shape.name, shape.kind, shape.kind == Kind::kv ? "page" : "slot",
+           within(shape.kind == Kind::kv ? "pages" : "slots", shape.capacity, 1, kMaxUnits),
+           shape.beside),
+      page_size(within("page_size", shape.page_size, 1, kMaxPageSize)),
+      window(within("window", shape.window, 0, kMaxCount)),
+      unit_bytes(within("the bytes of one unit", shape.unit_bytes, 0, kMaxCount / shape.capacity)),
+      chunked(shape.chunked),
+      is_guest(shape.beside),
+      numbers(shape.beside ? shape.beside->numbers
+                           : std::make_shared<Numbers>(FreeList(stock.free, ledger.reuse_last),
+                                                       Sharing(stock))),
+      memory(shape.memory),
+      sharing(numbers->sharing),
+      watcher_(ledger.watcher),
+      free_(numbers->free),
+      shift_(std::has_single_bit(uint64_t(page_size)) ? std::countr_zero(uint64_t(page_size))
+                                                      : -1) {
+  if (!shape.beside) return;
+  ledger.require_mine(shape.beside->ledger, "pool");
+  if (memory || shape.beside->memory) bad_argument("only books without memory can share numbers");
+}
+
+void UnitPool::drop_shared(const PageList& pages, int64_t from, int64_t to, Parting parting) {
+  int64_t own = std::min(pages.shared(), to);
+  give(pages.range(own, to), parting);
+  give(sharing.drop(pages.range(from, own)), parting);
+}
+
+void UnitPool::put_back(PageList& pages, Parting parting) {
+  free_.put_back(pages.own());
+  if (watcher_) watcher_->freed(*this, pages.own(), parting);
+  pages.cut(pages.shared());
+}
+
+void UnitPool::begin_draining(const Drain& drain) {
+  stock.draining += std::ssize(drain.pages.own());
+  sharing.begin_draining(drain.pages.range(0, drain.pages.shared()));
+}
+
+void UnitPool::end_draining(const Drain& drain) {
+  stock.draining -= std::ssize(drain.pages.own());
+  give(drain.pages.own(), drain.parting());
+  give(sharing.end_draining(drain.pages.range(0, drain.pages.shared())), drain.parting());
+}
+
+void UnitPool::share(PageList& pages, int64_t count, Run* onto) {
+  if (pages.shared() >= count) return;
+  sharing.begin(pages.range(pages.shared(), count), pages.shared(), onto);
+  pages.share_to(count);
+}
+
+}  // namespace kvpool::core

@@ -1,0 +1,115 @@
+#pragma once
+
+#include <bit>
+#include <functional>
+
+#include "core/pools/free_list.h"
+#include "core/pools/memory.h"
+#include "core/pools/pool.h"
+#include "core/pools/sharing.h"
+#include "core/pools/watcher.h"
+
+namespace kvpool::core {
+
+struct PoolShape {
+  std::string name;
+  Kind kind = Kind::kv;
+  int64_t capacity = 0;
+  int64_t page_size = 1;
+  int64_t window = 0;      // in tokens; 0 for none
+  int64_t unit_bytes = 0;  // what a backup of one unit takes
+  Memory* memory = nullptr;
+  // The pool whose numbers and order of eviction it shares, for an engine that keeps every kind of
+  // page in one set of blocks and copies states itself. So a hit gets the checkpoint itself, to
+  // read, and `insert` does not spend it. What is cached and idle gives way to an inserted copy.
+  // Or a request that has computed a prefix again would lose its checkpoint, and all its later
+  // pages, when the old copy is evicted.
+  UnitPool* beside = nullptr;
+  bool chunked = false;  // the window does not slide, but starts anew every `window` tokens
+};
+
+// A pool of numbered pages or slots. Only its ledger and its prefix cache change it.
+class UnitPool final : public Pool {
+ public:
+  UnitPool(Ledger& ledger, const PoolShape& shape);
+
+  Facts facts() const override { return {page_size, unit_bytes}; }
+  std::vector<Standing> standings() const override;
+
+  int64_t whole_pages(int64_t tokens) const {
+    return shift_ >= 0 ? tokens >> shift_ : tokens / page_size;
+  }
+  int64_t pages_for(int64_t tokens) const { return whole_pages(tokens + page_size - 1); }
+  int64_t units_for(int64_t tokens) const { return kind == Kind::kv ? pages_for(tokens) : 1; }
+  // The first page that a sequence needs once this many tokens are committed.
+  int64_t window_start(int64_t committed) const {
+    if (!window || committed < window) return 0;
+    return whole_pages(committed - (chunked ? committed % window : window));
+  }
+
+  // A window bounds the pages that a sequence holds, but its list also has those that it gave up.
+  void require_span(int64_t pages) const {
+    if (window && pages > kMaxUnits) [[unlikely]] {
+      bad_argument(
+          "a sequence may span 2**28 pages at most, counting those behind its window, got ", pages);
+    }
+  }
+
+  // Appends free units to a list that has room for them.
+  void take(PageList& pages, int64_t count) { free_.take(count, pages); }
+  // These units are given up, and no pin covers them.
+  void drop(const PageList& pages, int64_t from, int64_t to, Parting parting) {
+    if (pages.shared() > from) [[unlikely]] {
+      return drop_shared(pages, from, to, parting);
+    }
+    give(pages.range(from, to), parting);
+  }
+  // Undoes `take`, so that the next call gets the same units as if this one had not been made.
+  void put_back(PageList& pages, Parting parting);
+  // The same for units that a backup kept.
+  void drop_kept(Units units, Parting parting) { give(sharing.drop(units), parting); }
+  void begin_draining(const Drain& drain);
+  void end_draining(const Drain& drain);
+  // Makes the first `count` units fit to be shared. See Sharing::begin for `onto`.
+  void share(PageList& pages, int64_t count, Run* onto);
+  void uncache(Run& run) { give(take_out(run), {}); }
+  // Takes a checkpoint out of the cache, bytes and all, for whoever is to hold it next.
+  Unit claim(Run& checkpoint) { return ++stock.evicted, take_out(checkpoint)[0]; }
+
+  struct Numbers {
+    FreeList free;
+    Sharing sharing;
+  };
+  const int64_t page_size, window, unit_bytes;
+  const bool chunked;
+  const bool is_guest;  // of the pool that it is beside
+  const std::shared_ptr<Numbers> numbers;
+  Memory* memory;  // null for books alone
+  Sharing& sharing;
+  Epochs epochs;
+  std::function<void(const Lease&)> on_let_go;  // of shared pages; its host tier's
+
+ private:
+  friend class Auditor;
+
+  // Only cached units are copied aside, so this is the one way to a reuse that must wait.
+  Units take_out(Run& run) {
+    if (run.copy && memory) memory->await(run.copy, nullptr);
+    return sharing.uncache(run);
+  }
+  void give(Units units, Parting parting) {
+    free_.give(units);
+    if (watcher_) [[unlikely]]
+      watcher_->freed(*this, units, parting);
+  }
+  [[gnu::noinline]] void drop_shared(const PageList& pages, int64_t from, int64_t to,
+                                     Parting parting);
+
+  Watcher* const& watcher_;  // the ledger's
+  FreeList& free_;
+  int shift_;  // log2(page_size), or -1
+};
+
+inline UnitPool& units_of(const Lease& lease) { return *static_cast<UnitPool*>(lease.pool); }
+
+}  // namespace kvpool::core

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "core/ledger/ledger.h"
+
+namespace kvpool::core {
+
+using Indices = std::span<const int64_t>;
+
+// Follows an allocator that is not ours, whose units go by raw index. It decides nothing: it is
+// told what that allocator is about to do, and throws if that is wrong, changing nothing.
+//
+// All that an owner holds here is one lease, so the ledger's checks and reports cover it. An owner
+// may hold a unit more than once, as a reference count allows.
+//
+// Its pins go by unit, since most of what a transfer reads may be a cache's. The allocator will not
+// wait for them, so freeing a pinned unit is refused. `retire` cannot refuse: then the unit drains.
+class ShadowPool final : public Pool {
+ public:
+  // Units are numbered from `first`.
+  ShadowPool(Ledger& ledger, std::string name, std::string noun, int64_t capacity, int64_t first,
+             int64_t page_size);
+
+  bool drains() const override { return false; }
+  // The lease is spent while it still holds units.
+  void take_back(Contents& holds, Parting parting) override;
+  Facts facts() const override { return {page_size}; }
+  std::vector<Standing> standings() const override;
+
+  // Units that the allocator takes for free, and so nobody may hold.
+  void acquire(Owner& owner, Indices indices, Site site);
+  // The same for a batch, whose owners take so many token locations each, in turn. A page is new
+  // to the one that gets its first token.
+  void deal(std::span<Owner* const> owners, Counts counts, Indices locations, Site site);
+  // One more hold on each unit, whoever else has it.
+  void share(Owner& owner, Indices indices, Site site);
+  void release(Owner& owner, Indices indices, Site site);
+  void transfer(Owner& from, Owner& to, Indices indices, Site site);
+  // Work for `owner` uses these units, which anyone may hold.
+  Ref<Pin> pin(Owner& owner, Indices indices, std::string label, double timeout, Site site);
+
+  bool has(int64_t index) const { return index >= first && index - first < stock.capacity; }
+  bool is_held(int64_t index) const { return slots_[index - first].holds != 0; }
+  // With an owner once for each of its holds, oldest lease first.
+  std::vector<Owner*> holders(int64_t index) const;
+  std::vector<int64_t> held_by(const Owner& owner) const;
+  Lease* lease_of(const Owner& owner) const;
+  // The place of the first of `indices` that none of `owners` holds.
+  std::optional<size_t> first_stray(std::span<Owner* const> owners, Indices indices);
+  // Adds who had the unit last and who has it now.
+  void tell_of(int64_t index, std::vector<Moment>& story) const;
+
+  const int64_t first, page_size;
+
+ private:
+  friend class Auditor;
+
+  struct Claim {
+    const Lease* lease = nullptr;
+    uint32_t count = 0;
+    uint32_t leaving = 0;  // while a call is being checked
+    Site site{};
+  };
+  struct Slot {
+    Claim claim;  // one holder's; the others' are in `more_`
+    uint32_t holds = 0, pins = 0;
+    Ref<Owner> last_owner;  // the last to give it up
+    Site last_acquired{}, last_released{};
+    bool last_transferred = false;
+    bool arriving = false;  // while a call is being checked
+  };
+  class Pinned;
+  using Key = std::pair<int64_t, const Lease*>;
+  struct Hash {
+    size_t operator()(const Key& key) const {
+      return key.first * 0x9E3779B97F4A7C15 ^ key.second->serial;
+    }
+  };
+
+  void require_indices(const Owner& owner, Indices indices) const;
+  // The place of the first that is held, draining or named twice.
+  std::optional<size_t> first_taken(Indices indices);
+  void require_held(Owner& owner, Indices indices, bool frees, Site site);
+  // The count in which a unit stands while nobody holds it.
+  int64_t& unheld(const Slot& slot) { return slot.pins ? stock.draining : stock.free; }
+  Indices covered_by(const Pin& pin) const;
+  Claim* claim(int64_t index, const Lease* lease);
+  std::vector<const Claim*> claims(int64_t index) const;
+  void add(Owner& owner, Indices indices, const char* what, Site site);
+  void remove(Owner& owner, Indices indices, bool transferred, Site site);
+  void drop(int64_t index, const Lease& lease, bool transferred, Site site);
+
+  std::string describe_unit(int64_t index) const;
+  [[noreturn, gnu::cold]] void handed_out_twice(Owner& owner, int64_t index, Site site) const;
+  [[noreturn, gnu::cold]] void not_held(Owner& owner, int64_t index, const char* verb,
+                                        Site site) const;
+  [[noreturn, gnu::cold]] void in_flight(Owner& owner, int64_t index, const char* verb,
+                                         const char* preposition, Site site) const;
+  [[noreturn, gnu::cold]] void pinned_when_free(Owner& owner, int64_t index,
+                                                const std::string& label, Site site) const;
+
+  std::vector<Slot> slots_;
+  std::unordered_map<Key, Claim, Hash> more_;
+};
+
+}  // namespace kvpool::core

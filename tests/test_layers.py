@@ -5,6 +5,7 @@ import graphlib
 import re
 import subprocess
 import sys
+from os.path import dirname
 from pathlib import Path
 
 import pytest
@@ -14,23 +15,37 @@ import kvpool
 ROOT = Path(__file__).resolve().parents[1]
 pytestmark = pytest.mark.ignores_strict
 
-NATIVE = ["core", "kernels", "backends", "memcheck", "runtime", "bindings"]
-MAY_INCLUDE = {folder: NATIVE[: index + 1] for index, folder in enumerate(NATIVE)}
-MAY_INCLUDE |= {"include": [], "api": ["core", "include", "api"]}
+# Lowest first. A folder may include itself and the layers below, but not its neighbours.
+NATIVE = [
+    "core/base",
+    "core/pools",
+    "core/ledger",
+    "core/cache core/shadow core/tables",
+    "core/inspect",
+    "kernels",
+    "backends",
+    "strict",
+    "runtime",
+    "bindings",
+]
+MAY_INCLUDE = {
+    folder: [folder, *" ".join(NATIVE[:height]).split()]
+    for height, layer in enumerate(NATIVE)
+    for folder in layer.split()
+}
+MAY_INCLUDE |= {
+    "include/kvpool": [],
+    "api": [*MAY_INCLUDE["core/inspect"], "include/kvpool", "api"],
+}
 
 # Lowest first. A module is in the layer of the longest name that it starts with, and may import
 # its own part and the layers below, but not its neighbours.
 LAYERS = [
-    "_native _cuda _arguments _files _records",
-    "_settings _errors",
-    "_journal",
-    "_hooks _internal",
+    "_native _cuda _util",
+    "_books",
+    "_internal",
     "kvpool",
-    "_devices _specs",
-    "_kv_tensors _compiling _claims",
-    "_extras _kv_rows",
-    "_kv_pool _state_pool",
-    "_tables",
+    "_tensors",
     "distributed memcheck models shadow testing _report",
     "integrations _replay _replay.traces",
     "integrations.sglang integrations.transformers integrations.vllm _replay.scheduler",
@@ -40,12 +55,12 @@ LAYERS = [
     "__main__ pytest_kvpool sglang_kvpool vllm_kvpool",
 ]
 HEIGHT = {part: height for height, layer in enumerate(LAYERS) for part in layer.split()}
-CORE = {part for part in HEIGHT if HEIGHT[part] <= HEIGHT["_tables"]}
-OPEN = {"kvpool", "_internal", "_arguments", "_devices", "_files", "_records", "_settings"}
-OPEN |= {"_claims"}
+CORE = {part for part in HEIGHT if HEIGHT[part] <= HEIGHT["_tensors"]}
+OPEN = {"kvpool", "_internal", "_util", "_books.records", "_books.settings", "_tensors.devices"}
+OPEN |= {"_tensors.claims"}
 # What `import kvpool` must not load, and these two import on first use.
 LATE = {
-    "_hooks": {"_devices", "_report.snapshot"},
+    "_books.callbacks": {"_tensors.devices", "_report.snapshot"},
     "kvpool": {*kvpool._CLASSES.values(), *kvpool._MODULES},
 }
 
@@ -113,7 +128,14 @@ def test_python_imports_point_down():
 
 def test_subpackages_reach_the_core_by_its_front_door():
     pairs = [pair for pair in imports_across_parts() if pair != ("shadow", "_native")]
-    assert [(a, b) for a, b in pairs if part_of(a) not in CORE and b in CORE - OPEN] == []
+    pairs = [(a, b) for a, b in pairs if part_of(a) not in CORE and part_of(b) in CORE]
+    assert [(a, b) for a, b in pairs if not longest(b, OPEN)] == []
+
+
+def test_the_books_and_the_helpers_never_import_torch():
+    files = [*ROOT.glob("src/kvpool/_books/*.py"), *ROOT.glob("src/kvpool/_util/*.py")]
+    assert files
+    assert [(f, name) for f in files for name in imported(f) if name.startswith("torch")] == []
 
 
 def test_no_python_modules_import_each_other():
@@ -140,8 +162,8 @@ def includes():
 
 def test_native_includes_point_down():
     pairs = [(a, b) for a, targets in includes().items() for b in targets]
-    assert ("core/ledger.cpp", "core/ledger.h") in pairs
-    assert [(a, b) for a, b in pairs if b.split("/")[0] not in MAY_INCLUDE[a.split("/")[0]]] == []
+    assert ("core/ledger/ledger.cpp", "core/ledger/ledger.h") in pairs
+    assert [(a, b) for a, b in pairs if dirname(b) not in MAY_INCLUDE[dirname(a)]] == []
 
 
 def test_no_headers_include_each_other():

@@ -8,37 +8,65 @@ from pathlib import Path
 import pytest
 
 import kvpool
+from kvpool import _native
 
-REFERENCE = (Path(__file__).resolve().parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
-DOCUMENTED = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", REFERENCE))))
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+REFERENCE = (DOCS / "api.md").read_text(encoding="utf-8")
+MODULES = ["", ".distributed", ".memcheck", ".models", ".shadow", ".testing"]
+CLASSES = {name: each for name in kvpool.__all__ if isinstance(each := getattr(kvpool, name), type)}
+# What the reference calls an object of a class, where it does not use the class's name.
+CALLED = {"KVPool": "kv", "StatePool": "states", "BackupStore": "host", "Blocks": "blocks"}
 
 
-@pytest.mark.parametrize(
-    "module", ["", ".distributed", ".memcheck", ".models", ".shadow", ".testing"]
-)
+def code_in(text):
+    """Names, and not their arguments."""
+    spans = [re.sub(r"\(.*\)", "", span) for span in re.findall(r"`([^`\n]+)`", text)]
+    return set(
+        re.findall(r"\w+", " ".join(span for span in spans if re.fullmatch(r"[\w.]+", span)))
+    )
+
+
+def entry_of(name):
+    """The table rows that begin with a class or its object, and the tables headed by it."""
+    begins = rf"\| (\[?`({name}\b|{CALLED.get(name, name)}\.))"
+    rows = [line for line in REFERENCE.splitlines() if re.match(begins, line)]
+    tables = re.findall(rf"^\| Of `{name}` \|.*?\n\n", REFERENCE, re.DOTALL | re.MULTILINE)
+    return "\n".join(rows + tables)
+
+
+def undocumented(name, cls):
+    bases = [base for base in cls.__mro__[1:] if base in (tuple, Exception, *CLASSES.values())]
+    inherited = {member for base in bases for member in dir(base)}
+    public = {member for member in dir(cls) if not member.startswith("_")}
+    return {f"{name}.{member}" for member in public - inherited - code_in(entry_of(name))}
+
+
+@pytest.mark.parametrize("module", MODULES)
 def test_the_reference_has_every_exported_name(module):
     exported = importlib.import_module(f"kvpool{module}")
     assert [name for name in exported.__all__ if not hasattr(exported, name)] == []
-    assert set(exported.__all__) - DOCUMENTED == set()
+    assert set(exported.__all__) - code_in(REFERENCE) == set()
 
 
-def test_the_reference_has_every_public_member_of_the_core_classes():
-    inherited = {*dir(Exception), *dir(tuple)}
-    members = {
-        f"{name}.{member}"
-        for name in kvpool.__all__
-        if isinstance(exported := getattr(kvpool, name), type) and not issubclass(exported, tuple)
-        for member in set(dir(exported)) - inherited - DOCUMENTED
-        if not member.startswith("_")
-    }
-    assert members == set()
+def test_each_class_has_all_its_members_in_its_own_entry():
+    assert set().union(*(undocumented(*each) for each in CLASSES.items())) == set()
+
+
+@pytest.mark.parametrize("member", ["free", "capacity", "ledger", "release", "tokens"])
+def test_a_member_does_not_pass_because_another_class_has_its_name(member):
+    leaky = type("KVPool", (kvpool.KVPool,), {member: 0})
+    assert undocumented("KVPool", leaky) == {f"KVPool.{member}"}
+
+
+def test_a_class_can_be_imported_from_where_it_says_it_is():
+    native = [each for each in vars(_native).values() if isinstance(each, type)]
+    for cls in *native, *CLASSES.values():
+        assert getattr(importlib.import_module(cls.__module__), cls.__name__) is cls
+    assert [name for name, cls in CLASSES.items() if cls.__module__ != "kvpool"] == []
 
 
 def test_help_shows_real_types_for_every_public_native_call():
-    from kvpool.shadow import ShadowPool
-
-    exported = (getattr(kvpool, name) for name in kvpool.__all__)
-    classes = [ShadowPool, *(c for c in exported if isinstance(c, type))]
+    classes = [kvpool.shadow.ShadowPool, *CLASSES.values()]
     text = "".join(pydoc.render_doc(cls, renderer=pydoc.plaintext) for cls in classes)
     calls = re.findall(r"^ \|\s+((?:__init__|[a-z]\w*)\(self.*-> .*)$", text, re.MULTILINE)
     extend = "extend(self, seqs: Iterable[KVLease | StateLease], n: int | Sequence[int]) -> None"

@@ -3,11 +3,12 @@
 #include <vector>
 
 #include "backends/event.h"
+#include "core/pools/store.h"
 
 namespace kvpool::backends {
 
 // Host memory of an exact size (torch would round a page-locked block up to a power of two).
-class HostMemory {
+class HostMemory : public core::StoreMemory {
  public:
   // Locking hundreds of gigabytes in one call fails, so it goes chunk by chunk.
   static constexpr int64_t kChunkBytes = int64_t{1} << 30;
@@ -42,5 +43,10 @@ class HostMemory {
 
 // For destructors. A device that has failed runs nothing more, so its error can be ignored.
 void wait_quietly(const Mark& mark) noexcept;
+
+// Null until some pool has memory.
+inline HostMemory* memory_of(const core::Store& store) {
+  return static_cast<HostMemory*>(store.memory);
+}
 
 }  // namespace kvpool::backends

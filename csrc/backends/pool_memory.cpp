@@ -107,12 +107,12 @@ void PoolMemory::copy(core::Unit to, core::Unit from) {
 
 void PoolMemory::save(core::Units units, core::Store& store,
                       std::span<const core::Extent> extents) {
-  if (!units.empty()) transfer(Op::pack, units, *store.memory, extents);
+  if (!units.empty()) transfer(Op::pack, units, *memory_of(store), extents);
 }
 
 void PoolMemory::load(core::Units units, core::Store& store,
                       std::span<const core::Extent> extents) {
-  if (!units.empty()) transfer(Op::unpack, units, *store.memory, extents);
+  if (!units.empty()) transfer(Op::unpack, units, *memory_of(store), extents);
 }
 
 core::Ticket PoolMemory::save_aside(core::Units units, core::Store& store,
@@ -124,7 +124,7 @@ core::Ticket PoolMemory::save_aside(core::Units units, core::Store& store,
   try {
     Work work(aside);
     work.after(queue_->mark());
-    transfer(work, Op::pack, units, *store.memory, extents);
+    transfer(work, Op::pack, units, *memory_of(store), extents);
   } catch (...) {
     wait_quietly(aside.mark());  // no ticket stands for the part that was queued
     throw;
@@ -141,9 +141,9 @@ void PoolMemory::await(core::Ticket ticket, core::Store* store) noexcept {
     {
       Work work(*queue_);
       work.after(copied);
-      if (store && store->memory) work.after(store->memory->last_use);
+      if (store && store->memory) work.after(memory_of(*store)->last_use);
     }
-    if (store && store->memory) store->memory->last_use = queue_->mark();
+    if (store && store->memory) memory_of(*store)->last_use = queue_->mark();
   } catch (const std::exception&) {
     wait_quietly(copied);
   }

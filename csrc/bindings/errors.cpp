@@ -97,6 +97,11 @@ void deliver(const core::Violation& violation, const std::function<void()>& if_i
   throw nb::python_error();
 }
 
+void log_violation(const core::Violation& violation) {
+  nb::object error = record(violation), callback = handle_of(*violation.ledger).on_violation;
+  (callback ? callback : hook("log_orphan"))(error);
+}
+
 void log_drop(LedgerHandle& ledger,
               const std::function<std::optional<core::Violation>(core::Site)>& drop) noexcept {
   if (finalizing()) return;  // the process is giving everything back

@@ -19,6 +19,9 @@ inline bool finalizing() {
 [[gnu::cold, gnu::noinline]] void deliver(const core::Violation& violation,
                                           const std::function<void()>& if_interrupted = {});
 
+// Counts an orphan, and hands it to `on_violation` or else to the log.
+void log_violation(const core::Violation& violation);
+
 // For a destructor, which cannot raise: runs `drop(site)`, and logs the orphan that it returns.
 [[gnu::cold, gnu::noinline]] void log_drop(
     LedgerHandle& ledger,

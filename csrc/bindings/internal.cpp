@@ -61,6 +61,10 @@ void bind_internal(nb::module_& module) {
           "ledger_of", [](PoolHandle& pool) { return pool.keep; },
           "def ledger_of(pool: Pool, /) -> Ledger"_sig)
       .def("unit_of", [](PoolHandle& pool) { return from_text(pool.pool->noun); })
+      .def(
+          "first_needed",
+          [](UnitPoolHandle& pool, int64_t tokens) { return pool.units().window_start(tokens); },
+          "The first page that a sequence needs once it has this many tokens.")
       .def("require_live",
            [](LeaseHandle& lease) { core::require_live(*lease.record, "read", kHere); })
       .def("is_pinned", [](LeaseHandle& lease) { return lease.record->holds() != nullptr; })

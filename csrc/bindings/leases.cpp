@@ -149,6 +149,8 @@ nb::object page_array(KVLease& self, nb::handle start, nb::handle stop) {
 nb::object locations(KVLease& self, nb::handle start, nb::handle stop) {
   auto [from, to] = to_range(start, stop);
   std::vector<int64_t> values = core::locations(*self.record, from, to, kHere);
+  if (core::units_of(*self.record).blocks)
+    return hook("int64_tensor")(nb::bytearray(values.data(), values.size() * sizeof(int64_t)));
   nb::object pool = pool_of(self);
   nb::object tensor = pool.attr("_new_locations")(values.size());
   if (auto* memory = nb::inst_ptr<UnitPoolHandle>(pool)->memory()) {

@@ -7,14 +7,15 @@ NB_MODULE(_native, module) {
   module.attr("COMPILER") = KVPOOL_COMPILER;
   module.attr("MAX_UNITS") = kvpool::core::kMaxUnits;
   module.attr("MAX_PAGE_SIZE") = kvpool::core::kMaxPageSize;
-  module.def("register_hooks", [module = nb::handle(module)](nb::module_ given) {
+  module.def("register_callbacks", [module = nb::handle(module)](nb::module_ given) {
     hooks = given.release();
     // Only now, since the stub's generator skips a class that claims to be from elsewhere.
-    for (const char* name :
-         {"Backup", "BackupStore", "Fence", "KVLease", "Lease", "Ledger", "Owner", "Pin", "Pool",
-          "PrefixCache", "ShadowLease", "SlotLease", "SlotPool", "StateLease"})
+    for (const char* name : {"Backup", "BackupStore", "BlockKVPool", "BlockStatePool", "Blocks",
+                             "Fence", "KVLease", "Lease", "Ledger", "Owner", "Pin", "Pool",
+                             "PrefixCache", "SlotLease", "SlotPool", "StateLease"})
       module.attr(name).attr("__module__") = "kvpool";
-    module.attr("ShadowPool").attr("__module__") = "kvpool.shadow";
+    for (const char* name : {"ShadowLease", "ShadowPool"})
+      module.attr(name).attr("__module__") = "kvpool.shadow";
     // Their layouts are equal, so Python would let `__class__` turn one kind into another.
     for (PyTypeObject* type : handle_types.lease) type->tp_flags |= Py_TPFLAGS_IMMUTABLETYPE;
   });
@@ -25,6 +26,7 @@ NB_MODULE(_native, module) {
   bind_pin(module);
   bind_ledger(module);
   bind_pools(module);
+  bind_blocks(module);
   bind_prefix_cache(module);
   bind_shadow(module);
   bind_tables(module);

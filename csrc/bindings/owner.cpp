@@ -32,8 +32,11 @@ bool retire(OwnerHandle& self, nb::object reason) {
 void leave(OwnerHandle& self, nb::object error) {
   core::Site site = caller(self.ledger);
   if (!self.ledger.books.leaks_a_shadow(*self.record, site)) return void(retire(self, error));
-  // An error that is on its way out must not be hidden. The next check names the leak then.
-  if (error.is_none()) surviving([&] { self.ledger.books.close(*self.record, site); });
+  if (error.is_none()) return void(surviving([&] { self.ledger.books.close(*self.record, site); }));
+  // An error that is on its way out must not be hidden, so the leak is logged and written off.
+  core::Violation leak = core::orphaned(self.ledger.books, {{self.record}, {}});
+  log_violation(leak);
+  retire(self, error);
 }
 
 void close(OwnerHandle& self) {

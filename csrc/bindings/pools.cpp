@@ -6,14 +6,16 @@
 #include "bindings/classes.h"
 #include "bindings/convert.h"
 #include "bindings/errors.h"
+#include "bindings/pools.h"
 #include "bindings/reports.h"
 
 namespace kvpool::bindings {
 
 namespace {
 
-// Address, then unit, token and head strides, heads, a head's bytes, and the layer.
-using PlaneTuple = std::array<int64_t, 7>;
+// Address, then unit, token and head strides, heads, a head's bytes, the layer, and whether it is
+// narrow.
+using PlaneTuple = std::array<int64_t, 8>;
 // Address, then token and head strides.
 using RowsTuple = std::array<int64_t, 3>;
 
@@ -38,7 +40,7 @@ runtime::Tensors to_tensors(nb::handle memory) {
   };
   for (auto& p : nb::cast<std::vector<PlaneTuple>>(memory[3])) {
     tensors.planes.push_back(
-        {to_pointer<std::byte>(p[0]), p[1], p[2], p[3], p[4], p[5], p[6], 0, 0});
+        {to_pointer<std::byte>(p[0]), p[1], p[2], p[3], p[4], p[5], p[6], 0, 0, 0, p[7] != 0});
   }
   return tensors;
 }
@@ -53,15 +55,6 @@ void init_units(nb::pointer_and_handle<Handle> self, LedgerHandle& ledger, core:
   if (!memory.is_none()) self.p->storages = memory[4];
 }
 
-template <class Handle>
-nb::object beside(UnitPoolHandle& blocks, core::PoolShape shape) {
-  shape.beside = &blocks.units();
-  shape.capacity = blocks.pool->stock.capacity;
-  return make<Handle>(nb::type<Handle>(), [&](Handle* at, nb::handle self) {
-    new (at) Handle(blocks.ledger, blocks.ledger.add_pool(std::move(shape), {}), self);
-  });
-}
-
 void init_store(nb::pointer_and_handle<StoreHandle> self, nb::handle ledger_object,
                 nb::handle capacity_bytes, nb::handle name) {
   LedgerHandle& ledger = to_ledger(ledger_object);
@@ -69,16 +62,6 @@ void init_store(nb::pointer_and_handle<StoreHandle> self, nb::handle ledger_obje
   int64_t capacity = to_int(capacity_bytes, "capacity_bytes");
   require_blank(self.h);
   new (self.p) StoreHandle(ledger, ledger.add_store(std::move(text), capacity), self.h);
-}
-
-[[gnu::flatten]] nb::object alloc(UnitPoolHandle& self, nb::handle owner_object, int64_t tokens,
-                                  bool zero) {
-  LedgerHandle& ledger = self.ledger;
-  core::Site site = caller(ledger);
-  OwnerHandle& owner = to_owner(owner_object);
-  return acquiring(ledger, self.pool, [&] {
-    return wrap(ledger.books.alloc(*owner.record, {&self.units(), tokens, zero}, site));
-  });
 }
 
 nb::object save(StoreHandle& self, nb::handle owner_object, bool keep_shared) {
@@ -154,7 +137,7 @@ void bind_pools(nb::module_& module) {
 
   nb::class_<UnitPoolHandle, PoolHandle>(module, "UnitPool", collected<PoolHandle>());
 
-  nb::class_<KVPoolHandle, UnitPoolHandle>(module, "KVPool", collected<PoolHandle>())
+  nb::class_<KVPoolHandle, UnitPoolHandle>(module, "KVPoolBase", collected<PoolHandle>())
       .def(
           "__init__",
           [](nb::pointer_and_handle<KVPoolHandle> self, nb::handle ledger, nb::handle name,
@@ -176,7 +159,7 @@ void bind_pools(nb::module_& module) {
       .def("_copy_layer", copy_layer)
       .def("_copy_packed", copy_packed);
 
-  nb::class_<StatePoolHandle, UnitPoolHandle>(module, "StatePool", collected<PoolHandle>())
+  nb::class_<StatePoolHandle, UnitPoolHandle>(module, "StatePoolBase", collected<PoolHandle>())
       .def(
           "__init__",
           [](nb::pointer_and_handle<StatePoolHandle> self, nb::handle ledger, nb::handle name,
@@ -194,25 +177,6 @@ void bind_pools(nb::module_& module) {
           "def alloc(self, owner: Owner, *, zero: bool = True) -> StateLease"_sig,
           "A state. With `zero=False` it keeps old bytes, for a caller who overwrites them all.")
       .def("_upload_slots", upload_slots);
-
-  module.def(
-      "pages_beside",
-      [](UnitPoolHandle& blocks, nb::str name, int64_t page_size, int64_t window, bool chunked) {
-        return beside<KVPoolHandle>(blocks, {.name = to_text(name, "name"),
-                                             .page_size = page_size,
-                                             .window = window,
-                                             .chunked = chunked});
-      },
-      "def pages_beside(blocks: UnitPool, name: str, page_size: int, window: int, chunked: bool, /) -> KVPool"_sig,
-      "Books of pages that draw on another pool's numbers, with one order of eviction.");
-  module.def(
-      "states_beside",
-      [](UnitPoolHandle& blocks, nb::str name) {
-        return beside<StatePoolHandle>(blocks,
-                                       {.name = to_text(name, "name"), .kind = core::Kind::state});
-      },
-      "def states_beside(blocks: UnitPool, name: str, /) -> StatePool"_sig,
-      "The same for states. A hit gets the checkpoint itself, and `insert` does not spend one.");
 
   nb::class_<SlotPoolHandle, UnitPoolHandle>(
       module, "SlotPool", "Numbered things with no memory here, such as request rows.",

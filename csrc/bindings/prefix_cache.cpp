@@ -9,9 +9,9 @@ namespace kvpool::bindings {
 namespace {
 
 struct CacheHandle : Member {
-  CacheHandle(std::vector<core::UnitPool*> pools, core::Store* host, bool events,
-              nb::object objects, LedgerHandle& ledger, int64_t page_size = 0)
-      : Member(ledger), objects(std::move(objects)), cache(pools, host, events, page_size) {}
+  CacheHandle(const std::vector<core::UnitPool*>& pools, const core::CacheOptions& options,
+              nb::object objects)
+      : Member(handle_of(*pools[0]->ledger)), objects(std::move(objects)), cache(pools, options) {}
 
   nb::object objects;  // the pools' and the store's
   core::PrefixCache cache;
@@ -35,21 +35,20 @@ std::vector<core::UnitPool*> to_pools(nb::handle objects) {
   return pools;
 }
 
-void init(CacheHandle* self, nb::args objects, nb::handle host, bool events) {
+void init(nb::pointer_and_handle<CacheHandle> self, nb::args objects, nb::handle host, bool events,
+          nb::handle page_size, bool lend_checkpoints, bool replace_idle) {
   std::vector<core::UnitPool*> pools = to_pools(objects);
-  LedgerHandle& ledger = handle_of(*pools[0]->ledger);
   PoolHandle* store = nullptr;
   if (!host.is_none() && (!nb::try_cast(host, store) || store->pool->kind != core::Kind::backup))
     wrong_type("host", "a BackupStore or None", host);
-  new (self) CacheHandle(std::move(pools), store ? static_cast<core::Store*>(store->pool) : nullptr,
-                         events, nb::make_tuple(objects, host), ledger);
-}
-
-nb::object cache_beside(nb::tuple objects, int64_t page_size) {
-  std::vector<core::UnitPool*> pools = to_pools(objects);
-  return make<CacheHandle>(nb::type<CacheHandle>(), [&](CacheHandle* at, nb::handle) {
-    new (at) CacheHandle(pools, nullptr, false, objects, handle_of(*pools[0]->ledger), page_size);
-  });
+  core::CacheOptions options{store ? static_cast<core::Store*>(store->pool) : nullptr, events, 0,
+                             lend_checkpoints, replace_idle};
+  if (!page_size.is_none())
+    options.page_size =
+        core::within("page_size", to_int(page_size, "page_size"), 1, core::kMaxUnits);
+  nb::object kept = nb::make_tuple(objects, host);
+  require_blank(self.h);
+  new (self.p) CacheHandle(pools, options, std::move(kept));
 }
 
 nb::list take_changes(CacheHandle& self) {
@@ -205,7 +204,8 @@ void bind_prefix_cache(nb::module_& module) {
           collected<CacheHandle>(), nb::is_weak_referenceable()))
       .def(
           "__init__", init, "pools"_a, "host"_a = nb::none(), "events"_a = false,
-          "def __init__(self, *pools: KVPool | StatePool, host: BackupStore | None = None, events: bool = False) -> None"_sig)
+          "page_size"_a = nb::none(), "lend_checkpoints"_a = false, "replace_idle"_a = false,
+          "def __init__(self, *pools: kvpool.KVPool | kvpool.StatePool | BlockKVPool | BlockStatePool, host: BackupStore | None = None, events: bool = False, page_size: int | None = None, lend_checkpoints: bool = False, replace_idle: bool = False) -> None"_sig)
       .def("take_events", take_events, "def take_events(self) -> list[CacheEvent]"_sig,
            "What was stored and removed since the last call, in order.")
       .def("match", match, "owner"_any, "token_ids"_any, nb::kw_only(), "salt"_a = nb::none(),
@@ -256,6 +256,17 @@ void bind_prefix_cache(nb::module_& module) {
             return salt ? from_salt(*salt) : nb::none();
           },
           "def salt_of(lease: Lease, /) -> str | int | bytes | None"_sig)
+      .def(
+          "known_ids",
+          [](LeaseHandle& lease) {
+            const core::KnownIds& known = lease.record->ids;
+            std::vector<int64_t> ids(known.size());
+            core::each_stretch(known, 0, known.size(), [&](int64_t at, auto part) {
+              std::ranges::copy(part, ids.begin() + at);
+            });
+            return nb::bytes(ids.data(), ids.size() * sizeof(int64_t));
+          },
+          "The ids of its hit and its inserts, as int64 bytes.")
       .def("is_outdated", is_outdated,
            "Whether `clear` or `forget` has been called since its tokens began.")
       .def(
@@ -268,13 +279,10 @@ void bind_prefix_cache(nb::module_& module) {
           "def inherit(lease: Lease, keyed: bool, " KVPOOL_SALT ", outdated: bool, /) -> None"_sig,
           "Gives a lease what the three calls above said of the one whose tokens it has received.");
   module.def(
-      "cache_beside", cache_beside,
-      "def cache_beside(pools: tuple[KVPool | StatePool, ...], page_size: int, /) -> PrefixCache"_sig,
-      "A cache of pools that share their numbers, whose hits are multiples of `page_size`.");
-  module.def(
       "take_changes", take_changes,
       "def take_changes(cache: PrefixCache, /) -> list[tuple[bool, int, int, list[int]]]"_sig,
-      "The units that such a cache took in (True) or gave up since the last call: their pool's "
+      "The units that a cache over one Blocks took in (True) or gave up since the last call: their "
+      "pool's "
       "place, their place in the sequence, and their numbers. The first call starts the list.");
   module.def(
       "pack_ids",

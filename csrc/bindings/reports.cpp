@@ -10,7 +10,7 @@ namespace kvpool::bindings {
 namespace {
 
 constexpr int64_t kMostCells = 4096;
-constexpr const char* kKindNames[] = {"kv", "state", "slot", "backup", "shadow"};
+constexpr const char* kKindNames[] = {"kv", "state", "slot", "backup", "shadow", "blocks"};
 
 double age(int64_t since, int64_t now) { return double(now - since) / 1e9; }
 
@@ -46,7 +46,7 @@ nb::dict to_dict(const ShownPool& state) {
   return out;
 }
 
-// Pools that share their units are shown once. One that was dropped is of interest only for as long
+// Blocks stand for their pools. One that was dropped is of interest only for as long
 // as an orphan or a pin keeps part of it.
 bool is_shown(const core::Pool& pool) {
   return pool.has_own_stock() && (pool.handle || pool.stock.available() < pool.stock.capacity);
@@ -66,8 +66,8 @@ nb::dict state(LedgerHandle& self, bool whole) {
   auto events = whole && self.strict ? self.strict->ring.events() : std::vector<strict::Entry>();
   int64_t now = core::now();
   double oldest_pin = books.pins().empty() ? 0 : age(books.pins().front()->since, now);
-  int64_t steps = books.timeline.steps(), asked = books.prefix_tokens,
-          hit = books.prefix_hit_tokens, host_hit = books.host_hit_tokens;
+  int64_t steps = books.timeline.steps(), asked = books.hits.asked, hit = books.hits.found,
+          host_hit = books.hits.on_host;
 
   nb::list pool_list, timeline;
   for (const ShownPool& pool : pools) pool_list.append(to_dict(pool));

@@ -67,7 +67,7 @@ struct Inspect {
   template <class Team>
   KVPOOL_BODY void find_blank(const Reading& probe, const Plane& plane, uint64_t* result,
                               int64_t slice, const Team& team) const {
-    if (plane.heads * plane.head_bytes == 1) return;  // one byte can be any value by right
+    if (plane.is_narrow) return;
     for (int64_t token = probe.from + slice * team.size + team.rank; token < probe.to;
          token += slices * team.size) {
       if (!is_blank(probe, plane, token)) continue;

@@ -11,7 +11,7 @@ BackupWatch::BackupWatch(const core::Lease& backup, DamageLog& damage,
   for (const core::Saved::Part& part : core::saved_in(backup).parts) {
     Prober* prober = prober_of(*part.pool);
     if (!prober) continue;
-    backends::HostMemory& host = *store_.memory;
+    backends::HostMemory& host = *backends::memory_of(store_);
     for (auto [offset, left] : part.extents) {
       for (int64_t bytes; left > 0; offset += bytes, left -= bytes) {
         bytes = std::min({left, kBlockBytes, host.left_in_chunk(offset)});
@@ -30,10 +30,11 @@ int64_t BackupWatch::probe(size_t from, size_t to, bool compare) {
     for (; from < to && blocks_[from].prober == prober && probes.size() < Prober::kMostProbes;
          ++from) {
       const Block& block = blocks_[from];
-      probes.push_back(prober->checksum_of(*store_.memory, block.offset, block.bytes));
+      probes.push_back(
+          prober->checksum_of(*backends::memory_of(store_), block.offset, block.bytes));
       bytes += block.bytes;
     }
-    prober->run(nullptr, store_.memory, probes,
+    prober->run(nullptr, backends::memory_of(store_), probes,
                 [self = shared_from_this(), first, compare](auto sums) {
                   for (size_t i = 0; i < sums.size(); ++i) {
                     if (std::exchange(self->blocks_[first + i].sum, sums[i]) == sums[i] || !compare)

@@ -10,8 +10,8 @@ void HostWatch::add(const core::Store& store, std::span<const core::Extent> exte
   int64_t done = 0;
   for (auto [offset, left] : extents) {
     for (int64_t bytes; left > 0; offset += bytes, left -= bytes, done += bytes) {
-      bytes = std::min(
-          {left, kBlockBytes, store.memory->left_in_chunk(offset), unit_bytes - done % unit_bytes});
+      bytes = std::min({left, kBlockBytes, backends::memory_of(store)->left_in_chunk(offset),
+                        unit_bytes - done % unit_bytes});
       added.push_back(blocks_[{store.index, offset}] =
                           std::make_shared<Block>(&store, &prober, offset, bytes, shared));
     }
@@ -44,7 +44,7 @@ bool HostWatch::verify_from(Key& cursor, int64_t& credit) {
 void HostWatch::probe(const Blocks& blocks, bool compare) {
   for (auto at = blocks.begin(); at != blocks.end();) {
     const Block& first = **at;
-    backends::HostMemory* host = first.store->memory;
+    backends::HostMemory* host = backends::memory_of(*first.store);
     Blocks batch;
     while (at != blocks.end() && (*at)->prober == first.prober && (*at)->store == first.store &&
            batch.size() < Prober::kMostProbes)

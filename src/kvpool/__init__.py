@@ -1,11 +1,12 @@
-"""Token-owned KV, state and backup pools for LLM schedulers."""
+"""KV, state and backup pools for LLM schedulers, held through leases."""
 
 import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from kvpool import _hooks, _native
-from kvpool._errors import (
+from kvpool import _native
+from kvpool._books import callbacks
+from kvpool._books.errors import (
     CorruptionError,
     DoubleReleaseError,
     InFlightError,
@@ -19,34 +20,41 @@ from kvpool._errors import (
     UseAfterReleaseError,
     ZombieError,
 )
+from kvpool._books.records import Buffer, CacheEvent, CallSite, Holder, Holding, Probe, Usage
 from kvpool._native import (
     Backup,
     BackupStore,
+    BlockKVPool,
+    Blocks,
+    BlockStatePool,
     Fence,
     KVLease,
     Lease,
     Ledger,
     Owner,
     Pin,
+    Pool,
     PrefixCache,
     SlotLease,
     SlotPool,
     StateLease,
 )
-from kvpool._records import Buffer, CacheEvent, CallSite, Holder, Holding, Probe, Usage
 
 if TYPE_CHECKING:
     from kvpool import distributed, memcheck, models, shadow, testing
-    from kvpool._kv_pool import KVPool
-    from kvpool._specs import KVSpec, StateSpec
-    from kvpool._state_pool import StatePool
-    from kvpool._tables import PageTables, Step
+    from kvpool._tensors.kv_pool import KVPool
+    from kvpool._tensors.page_tables import PageTables, Step
+    from kvpool._tensors.specs import KVSpec, StateSpec
+    from kvpool._tensors.state_pool import StatePool
 
 __version__ = "0.2.0"
 
 __all__ = [
     "Backup",
     "BackupStore",
+    "BlockKVPool",
+    "BlockStatePool",
+    "Blocks",
     "Buffer",
     "CacheEvent",
     "CallSite",
@@ -67,6 +75,7 @@ __all__ = [
     "OwnershipError",
     "PageTables",
     "Pin",
+    "Pool",
     "PoolExhaustedError",
     "PrefixCache",
     "Probe",
@@ -91,12 +100,12 @@ __all__ = [
 
 # Importing torch takes seconds, and the books do not need it, so these load on first use.
 _CLASSES = {
-    "KVPool": "_kv_pool",
-    "KVSpec": "_specs",
-    "PageTables": "_tables",
-    "StatePool": "_state_pool",
-    "StateSpec": "_specs",
-    "Step": "_tables",
+    "KVPool": "_tensors.kv_pool",
+    "KVSpec": "_tensors.specs",
+    "PageTables": "_tensors.page_tables",
+    "StatePool": "_tensors.state_pool",
+    "StateSpec": "_tensors.specs",
+    "Step": "_tensors.page_tables",
 }
 _MODULES = {"distributed", "memcheck", "models", "shadow", "testing"}
 
@@ -116,7 +125,7 @@ def __dir__() -> list[str]:
     return sorted({*__all__, *_MODULES, "__version__"})
 
 
-_native.register_hooks(_hooks)
+_native.register_callbacks(callbacks)
 
 # A report names the caller's own lines, and the reference scheduler is a caller like any other.
 _HERE = os.path.dirname(__file__) + os.sep

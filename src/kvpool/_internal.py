@@ -3,18 +3,17 @@
 `help()` describes each. docs/architecture.md says what else a subpackage may import.
 """
 
-from kvpool._errors import describe_reason
-from kvpool._journal import Violation, unlist
+from kvpool._books.errors import describe_reason
+from kvpool._books.journal import Violation, unlist
 from kvpool._native import (
     COMPILER,
-    Pool,
     ShadowLease,
     ShadowPool,
     UnitPool,
     backdate,
-    cache_beside,
     cuts,
     deal,
+    first_needed,
     first_stray,
     here,
     holders_of,
@@ -24,11 +23,11 @@ from kvpool._native import (
     is_pinned,
     journal,
     keepers,
+    known_ids,
     ledger_of,
     mark_library,
     on_acquire,
     pack_ids,
-    pages_beside,
     pin_to_fill,
     require_live,
     require_sendable,
@@ -36,7 +35,6 @@ from kvpool._native import (
     skip_to_window,
     spoil,
     state,
-    states_beside,
     story_of,
     take_changes,
     unit_of,

@@ -56,3 +56,14 @@ def test_a_full_pool_still_serves_what_needs_no_page(kv, req):
     with pytest.raises(kvpool.PoolExhaustedError) as caught:
         seq.extend(1)
     assert facts(caught) == ("kv", 1, 0, 0, True)
+
+
+def test_alike_leases_are_summed_in_the_message():
+    ledger = kvpool.Ledger()
+    rows = kvpool.SlotPool(ledger, slots=40, name="rows")
+    with ledger.owner("req") as req:
+        ledger.alloc(req, *[rows] * 40)
+        with pytest.raises(
+            kvpool.PoolExhaustedError, match='held 40 slots of "rows" in 40 leases for'
+        ):
+            rows.alloc(req)

@@ -12,7 +12,7 @@ struct Tiers {
   core::Ledger ledger;
   Pool kv{ledger, device, {.pages = 4}};
   Store store{ledger, device, 4 * 256};
-  core::PrefixCache cache{{kv.books}, &store.books};
+  core::PrefixCache cache{{kv.books}, {.host = &store.books}};
   Owner a = open(ledger), b = open(ledger);
 
   // A pass, which runs on the current stream only when something waits for it.

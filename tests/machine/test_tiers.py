@@ -39,6 +39,7 @@ class Rank(Rig):
             "state": self.states,
         }
         self.on_device = [make[kind]() for kind in mix.split()]
+        self.is_plain = mix == "full"
         self.store = self.host(host_bytes)
         self.cache = kvpool.PrefixCache(*self.on_device, host=self.store, events=True)
         self.running, self.saved, self.pins = [], [], []
@@ -178,8 +179,8 @@ class Tiers(RuleBasedStateMachine):
             told = [self.router.known(tier, ids, text[0]) for tier in ("device", "host")]
             probe = first.cache.probe(ids, salt=text[0])
             assert probe.known == max(told)
-            assert len(first.on_device) > 1 or probe.tokens - probe.on_host == told[0]
-        if len(first.on_device) == 1:
+            assert not first.is_plain or probe.tokens - probe.on_host == told[0]
+        if first.is_plain:
             assert first.store.usage().cached == 64 * len(self.router.pages["host"])
 
     def teardown(self):

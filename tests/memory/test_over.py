@@ -5,7 +5,8 @@ import pytest
 import torch
 from memory.contents import holds, same, write_all
 
-from kvpool import BackupStore, KVPool, KVSpec, Ledger, StatePool, StateSpec, _claims
+from kvpool import BackupStore, KVPool, KVSpec, Ledger, StatePool, StateSpec
+from kvpool._tensors import claims
 
 SPEC = KVSpec(2, 3, 8, dtype=torch.float32)
 MLA = KVSpec.mla(2, 8, dtype=torch.float32)
@@ -167,9 +168,9 @@ def test_pools_may_interleave_exactly_when_they_share_no_byte():
         a, b = (raw.as_strided((3, size), (stride, 1), start) for start, stride, size in pair)
         raw.zero_()
         a.fill_(1)
-        first = _claims._spans([a])
+        first = claims._spans([a])
         outcomes.add(shared := bool(b.any()))
-        assert _claims._overlap(first + _claims._spans([b])) == shared, pair
+        assert claims._overlap(first + claims._spans([b])) == shared, pair
     assert outcomes == {False, True}
     ledger, (left, right) = Ledger(), raw.view(4, 2, 4).unbind(1)
     pools = states_over(ledger, left, "left"), states_over(ledger, right, "right")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kvpool import KVSpec
-from kvpool._files import open_text
+from kvpool._util.files import open_text
 from kvpool.models import from_config
 
 TEXT = """{

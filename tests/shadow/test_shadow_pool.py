@@ -164,14 +164,15 @@ def test_a_block_that_is_held_at_the_end_of_a_with_is_a_leak(ledger, blocks):
     leak.value.reclaim()
 
 
-def test_an_error_that_leaves_a_with_is_not_hidden_and_neither_is_the_leak(ledger, blocks):
+def test_an_error_that_leaves_a_with_is_not_hidden_and_neither_is_the_leak(ledger, blocks, caplog):
     def fail():
-        with ledger.owner("A") as owner:
+        with owner:
             blocks.acquire(owner, [3])
             raise KeyError("aborted")
 
+    owner = ledger.owner("A")
     with pytest.raises(KeyError):
         fail()
-    with pytest.raises(kvpool.OrphanError, match="1 block") as leak:
-        ledger.check(live=[])
-    leak.value.reclaim()
+    assert '"A" was closed while it holds 1 block' in caplog.text
+    assert (ledger.violations, type(owner.reason), blocks.available) == (1, KeyError, 8)
+    ledger.check(live=[])

@@ -3,7 +3,8 @@
 import pytest
 
 import kvpool
-from kvpool.integrations._watch import Hook, Watch, apply_hooks
+from kvpool.integrations._engine.hooks import Hook, apply_hooks
+from kvpool.integrations._engine.watch import Watch
 from kvpool.shadow import ShadowPool
 
 

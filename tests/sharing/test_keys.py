@@ -93,3 +93,53 @@ def test_what_was_outdated_stays_so_under_a_new_cache(rig, route, outdate):
     assert cache.probe(ids(9), salt="adapter").tokens == 0
     rig.serve(cache, ids(8), "adapter")
     assert rig.serve(cache, ids(9), "adapter") == 8
+
+
+@pytest.mark.parametrize("first", [0, 1, 2])
+def test_forks_from_before_any_insert_cannot_be_cached_under_unlike_ids(rig, first):
+    kv = rig.kv(16)
+    cache, seq = kvpool.PrefixCache(kv), rig.prefill(kv, ids(8))
+    rig.serve(cache, ids(12))  # so that the cache takes none of their pages
+    child = seq.fork(rig.owner())
+    run([child], ids(12))
+    relatives = [seq, child, child.fork(rig.owner(), 6)]
+    inserted = relatives.pop(first)
+    cache.insert([inserted], ids(inserted.committed))
+    for other in relatives:
+        with rig.refuses(ValueError, "token 5 differs"):
+            cache.insert([other], [*ids(5), 99])
+        cache.insert([other], ids(other.committed))
+
+
+def test_forks_may_part_after_the_tokens_that_they_share(rig):
+    kv = rig.kv(16)
+    cache, seq = kvpool.PrefixCache(kv), rig.prefill(kv, ids(6))
+    texts = [ids(6) + ids(6, 100 * number) for number in range(3)]
+    for lease, text in zip([seq, *(seq.fork(seq.owner) for _ in range(2))], texts, strict=True):
+        run([lease], text)
+        cache.insert([lease], text)
+    assert [rig.serve(cache, [*text, 0]) for text in texts] == [12] * 3
+
+
+def test_copies_of_one_state_are_checkpoints_of_one_prefix(rig):
+    kv, states = rig.kv(), rig.states()
+    cache, state = kvpool.PrefixCache(kv, states), states.alloc(rig.owner())
+    run([state], ids(8))
+    cache.insert([rig.prefill(kv, ids(8))], ids(8), checkpoint=state.fork(state.owner))
+    other = rig.prefill(kv, ids(8, 100))
+    with rig.refuses(ValueError, "token 0 differs"):
+        cache.insert([other], ids(8, 100), checkpoint=state)
+
+
+@pytest.mark.parametrize("foreign", [1, 2], ids=["window", "checkpoint"])
+def test_start_does_not_hide_a_lease_of_another_request(rig, foreign):
+    cache = kvpool.PrefixCache(rig.kv(16), rig.kv(16, window=4), rig.states(8))
+    rows = []
+    for text in ids(12), ids(12, 100):
+        rig.serve(cache, text[:8])
+        rows.append(list(cache.match(rig.owner(), text)))
+        run(rows[-1], text)
+    mine, theirs = rows
+    mine[foreign] = theirs[foreign]
+    with rig.refuses(ValueError, "token 0 differs"):
+        cache.insert(mine[:2], ids(12)[8:], start=8, checkpoint=mine[2])

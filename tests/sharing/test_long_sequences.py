@@ -7,7 +7,6 @@ import pytest
 from rigs.sharing import hashes
 
 import kvpool
-from kvpool import _internal
 
 pytestmark = pytest.mark.ignores_strict
 
@@ -52,13 +51,15 @@ class Groups:
     """Full attention, a window on smaller pages and two states, with what each block holds."""
 
     def __init__(self, blocks):
-        self.ledger, self.blocks = books(blocks)
-        beside = _internal.pages_beside
-        self.kv = [
-            beside(self.blocks, *group, False) for group in [("full", 8, 0), ("window", 4, 10)]
-        ]
-        self.states = [_internal.states_beside(self.blocks, name) for name in "ab"]
-        self.cache, self.memory = kvpool.PrefixCache(*self.kv, *self.states), {}
+        self.ledger = kvpool.Ledger(strict=False)
+        self.blocks = blocks = kvpool.Blocks(self.ledger, blocks)
+        self.kv = (
+            blocks.kv_pool("full", page_size=8),
+            blocks.kv_pool("window", page_size=4, window=10),
+        )
+        self.states, self.memory = [blocks.state_pool(name) for name in "ab"], {}
+        options = {"lend_checkpoints": True, "replace_idle": True}
+        self.cache = kvpool.PrefixCache(*self.kv, *self.states, **options)
 
     def serve(self, owner, ids):
         """Yields after each chunk."""
@@ -112,7 +113,7 @@ def test_groups_over_one_set_of_blocks_never_read_a_wrong_one(seed):
     assert groups.ledger.snapshot()["pools"][0]["evictions"] > 1000
     for owner in running:
         owner.retire()
-    assert [pool["name"] for pool in groups.ledger.snapshot()["pools"]] == ["kv"]
+    assert [pool["name"] for pool in groups.ledger.snapshot()["pools"]] == ["blocks"]
     assert {pool.available for pool in (groups.blocks, *groups.kv, *groups.states)} == {260}
 
 

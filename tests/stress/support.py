@@ -40,7 +40,8 @@ class World(Pools):
             self.ledger.extend([seq, state], new)
             with self.ledger.pin([req], "forward"):
                 step = self.tables.fill([seq], new)
-                self.kv.write(0, step.locations, *torch.ones(2, new, 2, 4))
+                for layer in range(KV.layers):
+                    self.kv.write(layer, step.locations, *torch.ones(2, new, 2, 4))
                 self.ledger.commit([seq, state], new)
             self.cache.insert([seq], list(range(9)))
             seq.fork(req).release()

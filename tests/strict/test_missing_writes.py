@@ -79,3 +79,16 @@ def test_plain_strict_mode_names_a_skipped_layer_if_another_wrote(
         seq.commit()
         error = headline(damage(rig.check))
         assert f'token 6 of "a" was committed, but layer {1 - written} never wrote it' in error
+
+
+def test_a_narrow_extra_may_hold_the_very_bytes_of_a_new_page(device):
+    spec = kvpool.KVSpec(2, 2, 8, extra={"scales": ((4,), torch.uint8)})
+    with Rig(device, spec) as rig:
+        seq = rig.kv.alloc(rig.a, 1)
+        for layer, byte in enumerate([0x0D, 1]):
+            write(rig, layer, seq.locations())
+            scales = torch.full((1, 4), byte, dtype=torch.uint8, device=device)
+            rig.kv.write_extra("scales", layer, seq.locations(), scales)
+        seq.commit()
+        rig.check()
+        assert rig.ledger.violations == 0

@@ -22,7 +22,7 @@ inline constexpr int64_t kMaxUnits = int64_t{1} << 28;
 inline constexpr int64_t kMaxPageSize = int64_t{1} << 20;
 inline constexpr int64_t kMaxCount = int64_t{1} << 48;  // of tokens or bytes: sums cannot overflow
 
-enum class Kind : uint8_t { kv, state, slot, backup, shadow };
+enum class Kind : uint8_t { kv, state, slot, backup, shadow, blocks };
 
 struct Usage {
   int64_t capacity, held, draining, cached, free;

@@ -1,6 +1,19 @@
 #include "core/cache/device_tier.h"
 
 namespace kvpool::core {
+namespace {
+
+// Full attention goes from its leaves. A window or a checkpoint is needed by nothing else.
+bool may_go(const Run& run) {
+  if (run.entry->reach != Reach::all) return true;
+  if (run.after) return !run.after->unused();
+  return std::ranges::none_of(run.entry->node->children, [&](const auto& edge) {
+    const Run* next = entry_of(*edge.second, run.entry->column).runs.front();
+    return next && next->unused();
+  });
+}
+
+}  // namespace
 
 DeviceTier::DeviceTier(const std::vector<UnitPool*>& pools, int64_t page_size)
     : TokenTree(page_size, Tier::device) {
@@ -32,6 +45,13 @@ Run* DeviceTier::last_run(size_t column, Prefix prefix) const {
   return run;
 }
 
+Prefix DeviceTier::served(Prefix prefix) const {
+  return served(prefix, [this](size_t column, Prefix hit, auto visit) {
+    for (Run* run = last_run(column, hit); run && visit(run->start, run->end());)
+      run = earlier(*run);
+  });
+}
+
 const Run* DeviceTier::last_cached(const Lease& seq, int64_t stop) {
   const Run* last = nullptr;
   for (int64_t at = seq.pages().first(); at < std::min(stop, seq.pages().shared());) {
@@ -45,10 +65,10 @@ const Run* DeviceTier::last_cached(const Lease& seq, int64_t stop) {
 void DeviceTier::evict(Pool& short_one, int64_t count) {
   Stock& stock = short_one.stock;
   auto has_it = [&](const Column& column) { return &column.pool->stock == &stock; };
-  Sharing& sharing = std::ranges::find_if(columns, has_it)->pool->sharing;
+  const IdleRuns& idle = std::ranges::find_if(columns, has_it)->pool->idle;
   int64_t before = stock.free;
   for (int64_t left; (left = before + count - stock.free) > 0;) {
-    Run& run = *sharing.idle().front();
+    Run& run = idle.order().first(may_go);
     TokenNode* node = run.entry->node;
     auto [pool, reach, scale] = columns[run.entry->column];
     if (reach == Reach::all) {
@@ -56,7 +76,7 @@ void DeviceTier::evict(Pool& short_one, int64_t count) {
       node = &cut(*node, std::max(run.start, run.end() - left) / scale);
     } else {
       // A window serves from its last pages, so the first ones go first.
-      if (left < run.length) sharing.split(run, run.start + left);
+      if (left < run.length) pool->sharing.split(run, run.start + left);
       pool->uncache(run);
     }
     prune(node);

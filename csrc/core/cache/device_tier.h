@@ -39,6 +39,19 @@ class DeviceTier final : public TokenTree, public Evictor {
   // The last run of a pool that starts within a prefix, or null.
   Run* last_run(size_t column, Prefix prefix) const;
 
+  // The longest part of a prefix that all pools can serve, in either tier. `each_kept(column,
+  // prefix, visit)` calls `visit(from, to)` for the units that a pool keeps of it, from the last
+  // stretch back, until that returns false. Each pool shortens the prefix, until all agree.
+  Prefix served(Prefix hit, auto each_kept) const {
+    for (int64_t before = -1; hit.pages && std::exchange(before, hit.pages) != hit.pages;) {
+      for (size_t i = 0; i < columns.size(); ++i) {
+        if (columns[i].reach != Reach::all) hit = hit.first(longest_served(i, hit, each_kept));
+      }
+    }
+    return hit;
+  }
+  Prefix served(Prefix prefix) const;
+
   // The last run of a sequence that is cached and starts before its unit `stop`, or null.
   static const Run* last_cached(const Lease& seq, int64_t stop);
 
@@ -48,6 +61,20 @@ class DeviceTier final : public TokenTree, public Evictor {
   std::vector<Column> columns;
 
  private:
+  // Goes back through each stretch without a gap, for one that holds a whole window.
+  int64_t longest_served(size_t column, Prefix prefix, auto each_kept) const {
+    int64_t pages = prefix.pages, reached = INT64_MAX, scale = columns[column].scale;
+    // Where a chunk starts, nothing is needed.
+    int64_t least = columns[column].pool->chunked ? first_needed(column, pages) / scale : 0;
+    auto is_whole = [&] { return reached <= first_needed(column, pages); };
+    each_kept(column, prefix, [&](int64_t from, int64_t to) {
+      if (to < reached) pages = std::min(pages, to / scale);
+      reached = from;
+      return pages > least && !is_whole();
+    });
+    return is_whole() ? std::max(pages, least) : least;
+  }
+
   TokenNode* new_node() const override;
   void attached(TokenNode& node) override;
   void split_contents(TokenNode& head, TokenNode& tail) override;

@@ -149,7 +149,7 @@ void HostTier::fill(Gap gap, Prefix prefix, Prefix on_device, const Lease& sourc
     auto at = pieces.end();
     while (at != pieces.begin() && std::prev(at)->from > from) --at;
     if (!is_full(gap.column) || pieces.empty())
-      idle_.push_back(*pieces.insert(at, {&node, gap.column, from, from, {}}));
+      order_.enter(*pieces.insert(at, {&node, gap.column, from, from, {}}));
     Piece& piece = *std::prev(at);
     for (Extent extent : extents) {
       if (!piece.extents.empty() &&

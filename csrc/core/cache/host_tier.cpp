@@ -13,7 +13,8 @@ HostTier::HostTier(DeviceTier& device, Store& store)
     bad_argument("a store can be the host tier of one cache, and ", quoted(store.name),
                  " already is");
   for (auto [pool, reach, scale] : device.columns) {
-    if (pool->is_guest || !pool->unit_bytes)
+    pool->require_copies("a host tier");
+    if (!pool->unit_bytes)
       bad_argument(quoted(pool->name), " has no bytes for a host tier to keep");
     if (reach == Reach::all) page_bytes_ += pool->unit_bytes;
     if (reach == Reach::all || (reach == Reach::window && !leading_)) leading_ = pool;
@@ -28,23 +29,10 @@ HostTier::~HostTier() {
   store.stock.evictor = nullptr;
 }
 
-Prefix HostTier::served(Prefix hit) const {
-  for (int64_t before = -1; hit.pages && std::exchange(before, hit.pages) != hit.pages;) {
-    for (size_t i = 0; i < device_.columns.size(); ++i) {
-      if (!is_full(i)) hit = hit.first(longest_served(i, hit));
-    }
-  }
-  return hit;
-}
-
-// Goes back through each stretch of pieces without a gap, for one that holds a whole window.
-int64_t HostTier::longest_served(size_t column, Prefix prefix) const {
-  int64_t pages = prefix.pages, reached = INT64_MAX;
-  each_piece(prefix, column, 0, [&](const Piece& piece) {
-    if (piece.to < reached) pages = std::min(pages, piece.to);
-    return (reached = piece.from) > device_.first_needed(column, pages);
+Prefix HostTier::served(Prefix prefix) const {
+  return device_.served(prefix, [](size_t column, Prefix hit, auto visit) {
+    each_piece(hit, column, 0, [&](const Piece& piece) { return visit(piece.from, piece.to); });
   });
-  return reached <= device_.first_needed(column, pages) ? pages : 0;
 }
 
 void HostTier::touch(Prefix hit) {
@@ -69,10 +57,10 @@ void HostTier::touch_held(const Lease& seq) {
 // A prefix is in use for as long as a lease holds it. So before this many bytes would reach into
 // what was used in this round, a new one begins, in which all such prefixes count as used.
 bool HostTier::keep_what_is_held(int64_t bytes) {
-  const Piece* piece = idle_.front();
-  for (; bytes > 0 && piece && piece->round != round_; piece = piece->next)
-    bytes -= (piece->to - piece->from) * unit_bytes(piece->column);
-  if (bytes <= 0 || !piece) return false;
+  auto at = order_.begin();
+  for (; bytes > 0 && at != order_.end() && (*at).round != round_; ++at)
+    bytes -= ((*at).to - (*at).from) * unit_bytes((*at).column);
+  if (bytes <= 0 || at == order_.end()) return false;
   ++round_;
   for (const Owner& owner : ledger_.owners()) {
     for (const Lease& lease : owner.leases) {
@@ -117,11 +105,18 @@ void HostTier::load(const Lease& lease, size_t column, Prefix hit, Site site) {
   store.bytes_out += std::ssize(units) * unit_bytes(column);
 }
 
+// Full attention goes from its leaves.
+bool HostTier::may_go(const Piece& piece) const {
+  return !is_full(piece.column) || std::ranges::all_of(piece.node->children, [&](const auto& edge) {
+    return pieces_of(*edge.second, piece.column).empty();
+  });
+}
+
 void HostTier::evict(Pool&, int64_t bytes) {
   if (!filling_) keep_what_is_held(bytes);
   int64_t before = store.stock.free;
   for (int64_t left; (left = before + bytes - store.stock.free) > 0;) {
-    Piece& piece = *idle_.front();
+    Piece& piece = order_.first([this](const Piece& it) { return may_go(it); });
     Node* node = piece.node;
     int64_t each = is_full(piece.column) ? page_bytes_ : unit_bytes(piece.column);
     int64_t pages = std::min((left + each - 1) / each, piece.to - piece.from);
@@ -163,7 +158,7 @@ void HostTier::drop(Piece& piece, int64_t from, int64_t to) {
   piece.extents = extents_of(piece, first, last);
   piece.from = first, piece.to = last;
   if (first < last) return;
-  idle_.remove(piece);
+  order_.leave(piece);
   Pieces& pieces = piece.node->pieces[piece.column];
   pieces.erase(&piece == &pieces.back()
                    ? std::prev(pieces.end())
@@ -183,7 +178,7 @@ void HostTier::split_contents(TokenNode& head, TokenNode& tail) {
       if (Piece& rest = from.front(); rest.to > head.to) {
         to.push_back({nullptr, i, rest.from, head.to, extents_of(rest, rest.from, head.to),
                       rest.copy, rest.round});
-        idle_.insert_after(is_full(i) ? &rest : rest.prev, to.back());
+        is_full(i) ? order_.enter_after(rest, to.back()) : order_.enter_before(rest, to.back());
         rest.extents = extents_of(rest, head.to, rest.to);
         rest.from = head.to;
       } else {

@@ -73,9 +73,9 @@ class HostTier final : public TokenTree, public Evictor {
   void fill(Gap gap, Prefix prefix, Prefix on_device, const Lease& source, Site site);
 
   // host_tier.cpp
-  int64_t longest_served(size_t column, Prefix prefix) const;
+  bool may_go(const Piece& piece) const;
   Prefix end_node_at(Prefix prefix);
-  void touch(Piece& piece) { idle_.remove(piece), idle_.push_back(piece), piece.round = round_; }
+  void touch(Piece& piece) { order_.use(piece), piece.round = round_; }
   void touch_in_place(Prefix hit);
   void touch_held(const Lease& seq);
   bool keep_what_is_held(int64_t bytes);
@@ -94,7 +94,7 @@ class HostTier final : public TokenTree, public Evictor {
   DeviceTier& device_;
   Ledger& ledger_;
   int64_t page_bytes_ = 0;  // of all the pools with full attention
-  List<Piece> idle_;
+  EvictionOrder<Piece> order_;
   UnitPool* leading_ = nullptr;  // the pool whose sequences tell which prefixes are in use
   uint64_t round_ = 0;
   const TokenNode* filling_ = nullptr;  // not to be pruned, though it may have nothing yet

@@ -1,6 +1,4 @@
 // Giving the cache a sequence's pages, and a state as its checkpoint.
-#include <cstring>
-
 #include "core/cache/prefix_cache.h"
 
 namespace kvpool::core {
@@ -9,7 +7,7 @@ void PrefixCache::insert(const Insertion& insertion, Site site) {
   TokenIds ids = insertion.ids;
   sort_by_pool(insertion, site);
   const std::string salt = salt_of(leases_, insertion.salt);
-  require_same_ids(ids);
+  require_same_ids(insertion);
   auto is_old = [&](const Lease* lease) {
     return lease && units_of(*lease).epochs.outdate(lease->progress().origin, salt);
   };
@@ -26,8 +24,7 @@ void PrefixCache::insert(const Insertion& insertion, Site site) {
   if (int64_t from = pages ? start.pages * device_.page_size : earlier.in_tree;
       from < ids.skipped) {
     all.resize(ids.size() - from);
-    std::ranges::copy(ids.rest, all.begin() + (ids.skipped - from));
-    each_stretch(earlier, from, ids.skipped, [&](int64_t at, auto part) {
+    insertion.each_stretch(from, ids.size(), [&](int64_t at, auto part) {
       std::ranges::copy(part, all.begin() + (at - from));
     });
     ids = {all, from};
@@ -39,6 +36,9 @@ void PrefixCache::insert(const Insertion& insertion, Site site) {
   }
 
   Prefix prefix = device_.grow(known, ids, pages, salt);
+  for (Lease* lease : leases_) {
+    if (lease && lease->ids.forked) tell_forks(*lease, insertion);
+  }
   for (size_t i = 0; i < leases_.size(); ++i) {
     Lease* lease = leases_[i];
     auto [pool, reach, scale] = device_.columns[i];
@@ -62,46 +62,6 @@ void PrefixCache::insert(const Insertion& insertion, Site site) {
   device_.prune(prefix.node);
 }
 
-void PrefixCache::require_same_ids(const TokenIds& ids) const {
-  const KnownIds* compared = nullptr;
-  for (const Lease* lease : leases_) {
-    if (!lease) continue;
-    const KnownIds& known = lease->ids;
-    if (lease->kind == Kind::kv && known.size() < ids.skipped) {
-      bad_argument("start must be at most ", known.size(), ", which is as far as the ",
-                   describe(*lease), " were matched or inserted, got ", ids.skipped);
-    }
-    bool same_path = compared && known.place.get() == compared->place.get() &&
-                     known.in_tree <= compared->in_tree;
-    auto compare = [&](int64_t at, auto part) {
-      if (std::memcmp(part.data(), ids.from(at), part.size_bytes()) == 0) return;
-      at += std::mismatch(part.begin(), part.end(), ids.from(at)).first - part.begin();
-      bad_argument("the ", describe(*lease),
-                   " were matched or inserted under other token ids: ", "token ", at, " differs");
-    };
-    each_stretch(known, std::max(ids.skipped, same_path ? known.in_tree : 0), ids.size(), compare);
-    if (!same_path) compared = &known;
-  }
-}
-
-// At most this many of its whole pages, or none if they have left the tree.
-Prefix PrefixCache::resume(const KnownIds& known, int64_t pages) const {
-  auto* node = static_cast<TokenNode*>(known.place.get());
-  if (!node || node->is_removed) return {};
-  return Prefix{node}.first(std::min(known.in_tree / device_.page_size, pages));
-}
-
-void PrefixCache::remember(Lease& lease, const TokenIds& ids, Prefix prefix) const {
-  KnownIds& known = lease.ids;
-  if (ids.size() < known.size()) return;
-  if (int64_t whole = prefix.pages * device_.page_size; whole && whole >= known.in_tree) {
-    known.rest.assign(ids.from(whole), ids.from(ids.size()));
-    known.place = prefix.node, known.in_tree = whole;
-  } else {
-    known.rest.insert(known.rest.end(), ids.from(known.size()), ids.from(ids.size()));
-  }
-}
-
 // Gives the prefix's nodes the pages from `from` on that they lack. Those that they have were just
 // of use, and so are kept longer.
 void PrefixCache::adopt(Lease& seq, size_t column, int64_t from, Prefix prefix) {
@@ -121,7 +81,7 @@ void PrefixCache::adopt(Lease& seq, size_t column, int64_t from, Prefix prefix) 
     for (Run* run = entry.runs.back(); low < to; run = run ? run->before : nullptr) {
       if (run && run->start >= to) continue;
       if (run && run->end() > to && run->unused()) pool->sharing.split(*run, to);
-      while (run && pool->is_guest && run->unused() && run->end() > low) {
+      while (run && replaces_idle_ && run->unused() && run->end() > low) {
         if (run->start < low) run = &pool->sharing.split(*run, low);
         pool->uncache(*std::exchange(run, run->before));
       }
@@ -133,7 +93,7 @@ void PrefixCache::adopt(Lease& seq, size_t column, int64_t from, Prefix prefix) 
   }
   // Touching a run of a full pool touches all before it too.
   for (size_t i = reach == Reach::all ? !runs_.empty() : runs_.size(); i--;)
-    pool->sharing.touch(*runs_[i]);
+    pool->idle.touch(*runs_[i]);
   for (size_t i = gaps.size(); i--;)
     adopt_range(seq, *gaps[i].entry, gaps[i].before, gaps[i].from, gaps[i].to);
 }
@@ -164,12 +124,12 @@ void PrefixCache::adopt_range(Lease& seq, CacheEntry& entry, Run* before, int64_
 void PrefixCache::adopt_checkpoint(Lease& state, size_t column, Prefix prefix, Site site) {
   UnitPool& pool = units_of(state);
   Run* last = device_.last_run(column, prefix);
-  if (pool.is_guest && last && last->end() == prefix.pages && last->unused()) {
+  if (replaces_idle_ && last && last->end() == prefix.pages && last->unused()) {
     pool.uncache(*last);
     last = device_.last_run(column, prefix);
   }
   if (last && last->end() == prefix.pages) {
-    pool.sharing.touch(*last);
+    pool.idle.touch(*last);
   } else if (prefix.pages) {
     ledger_.share(state, 1);
     Run& run = pool.sharing.run_at(state.slot());
@@ -179,7 +139,7 @@ void PrefixCache::adopt_checkpoint(Lease& state, size_t column, Prefix prefix, S
     pool.sharing.note(true, run, 1);
     if (ledger_.watcher) ledger_.watcher->checkpointed(state, true, site);
   }
-  if (!pool.is_guest) ledger_.spend(state, Fate::cached, site);
+  if (!lends_checkpoints_) ledger_.spend(state, Fate::cached, site);
 }
 
 void PrefixCache::sort_by_pool(const Insertion& insertion, Site site) {

@@ -4,10 +4,10 @@
 namespace kvpool::core {
 
 // The longest prefix that the host can serve and the device has room for.
-PrefixCache::HostFound PrefixCache::find_on_host(TokenIds ids, const std::string& salt,
-                                                 int64_t limit) {
-  Prefix known = host_->walk(host_->root(salt), ids, most_pages(ids, limit));
-  Prefix shared = device_.walk(device_.root(salt), ids, known.pages);
+void PrefixCache::find_on_host(Lookup& found, TokenIds ids, const std::string& salt,
+                               int64_t most_pages) {
+  Prefix known = host_->walk(host_->root(salt), ids, most_pages);
+  Prefix shared = found.device.known.first(std::min(found.device.known.pages, known.pages));
   int64_t pages = known.pages;
   for (size_t i = 0; i < device_.columns.size(); ++i) {
     auto [pool, reach, scale] = device_.columns[i];
@@ -16,16 +16,17 @@ PrefixCache::HostFound PrefixCache::find_on_host(TokenIds ids, const std::string
     if (reach == Reach::window && pages - device_.first_needed(i, pages) > room) pages = room;
   }
   Prefix hit = host_->served(known.first(pages));
-  return {hit, shared.first(std::min(shared.pages, hit.pages)), known.pages};
+  found.host = {known, hit};
+  found.shared = shared.first(std::min(shared.pages, hit.pages));
 }
 
-int64_t PrefixCache::needs_to_load(size_t column, const HostFound& found) {
+int64_t PrefixCache::needs_to_load(size_t column, const Lookup& found) {
   if (device_.columns[column].reach != Reach::all)
-    return found.hit.pages - device_.first_needed(column, found.hit.pages);
-  return idle_in(column, found.shared) + found.hit.pages - found.shared.pages;
+    return found.host.hit.pages - device_.first_needed(column, found.host.hit.pages);
+  return idle_in(column, found.shared) + found.host.hit.pages - found.shared.pages;
 }
 
-void PrefixCache::load(Ledger::Grant& grant, std::span<Ref<Lease>> leases, const HostFound& found,
+void PrefixCache::load(Ledger::Grant& grant, std::span<Ref<Lease>> leases, const Lookup& found,
                        Site site) {
   // Every pool's share is held before any pool evicts.
   for (size_t i = 0; i < leases.size() && found.shared.pages; ++i) {
@@ -36,14 +37,21 @@ void PrefixCache::load(Ledger::Grant& grant, std::span<Ref<Lease>> leases, const
     UnitPool& pool = units_of(lease);
     ledger_.admission.admit(pool, pool.units_for(lease.tokens()) - lease.pages().size());
     grant.fill(lease);
-    host_->load(lease, i, found.hit, site);
+    host_->load(lease, i, found.host.hit, site);
   }
 }
 
 // The pages that were loaded are cached on the device again, for the next request to share.
-void PrefixCache::recache(std::span<Ref<Lease>> leases, TokenIds ids, const std::string& salt) {
+void PrefixCache::recache(std::span<Ref<Lease>> leases, int64_t shared, TokenIds ids,
+                          const std::string& salt) {
   int64_t pages = leases[0]->tokens() / device_.page_size;
-  Prefix prefix = device_.grow(device_.walk(device_.root(salt), ids, pages), ids, pages, salt);
+  // The load has evicted, so of the way that was found only the pages that it shares are sure.
+  Prefix known = device_.root(salt);
+  for (const Ref<Lease>& lease : leases) {
+    if (const Run* last = DeviceTier::last_cached(*lease, shared))
+      known = {last->entry->node, shared};
+  }
+  Prefix prefix = device_.grow(device_.walk(known, ids, pages), ids, pages, salt);
   for (size_t i = 0; i < leases.size(); ++i) {
     leases[i]->ids = {prefix.node, pages * device_.page_size};
     if (device_.columns[i].reach != Reach::checkpoint) adopt(*leases[i], i, 0, prefix);

@@ -9,9 +9,9 @@ bool PrefixCache::match(Owner& owner, TokenIds ids, const std::string& salt, int
   ledger_.require_awake();
   ledger_.require_mine(owner.ledger, "owner");
   if (owner.ended()) used_after_end(owner, "acquire a cached prefix", site);
-  Prefix hit = find(ids, salt, limit).hit;
-  HostFound on_host = host_ ? find_on_host(ids, salt, limit) : HostFound{};
-  int64_t loaded = std::max<int64_t>(on_host.hit.pages - hit.pages, 0);
+  Lookup found = look_up(ids, salt, limit);
+  Prefix hit = found.device.hit;
+  int64_t loaded = found.loaded();
   ledger_.admission.begin();
   for (size_t i = 0; i < device_.columns.size(); ++i) {
     if (copies_state(i, hit)) ledger_.admission.want(*device_.columns[i].pool, 1);
@@ -30,27 +30,28 @@ bool PrefixCache::match(Owner& owner, TokenIds ids, const std::string& salt, int
     if (hit.pages && !loaded && !copies_state(i, hit)) share(grant, *out[i], i, hit, site);
   }
   if (loaded) {
-    load(grant, out, on_host, site);
+    load(grant, out, found, site);
   } else {
     fill_states(grant, out, hit, site);
   }
   grant.keep();
-  if (loaded) recache(out, ids, salt);
-  if (host_) host_->touch(host_->walk(host_->root(salt), ids, tokens / device_.page_size));
-  ledger_.host_hit_tokens += loaded * device_.page_size;
-  ledger_.prefix_tokens += ids.size();
-  ledger_.prefix_hit_tokens += tokens;
+  if (loaded) recache(out, found.shared.pages, ids, salt);
+  if (host_)
+    host_->touch(found.host.known.first(std::min(found.host.known.pages, hit.pages + loaded)));
+  ledger_.hits.asked += ids.size();
+  ledger_.hits.found += tokens;
+  ledger_.hits.on_host += loaded * device_.page_size;
   return true;
 }
 
 Probe PrefixCache::probe(TokenIds ids, const std::string& salt, int64_t limit) {
-  auto [hit, known] = find(ids, salt, limit);
-  HostFound on_host = host_ ? find_on_host(ids, salt, limit) : HostFound{};
-  int64_t loaded = std::max<int64_t>(on_host.hit.pages - hit.pages, 0), size = device_.page_size;
-  Probe probe{
-      (hit.pages + loaded) * size, loaded * size, std::max(known, on_host.known) * size, {}};
+  Lookup found = look_up(ids, salt, limit);
+  Prefix hit = found.device.hit;
+  int64_t loaded = found.loaded(), size = device_.page_size;
+  int64_t known = std::max(found.device.known.pages, found.host.known.pages);
+  Probe probe{(hit.pages + loaded) * size, loaded * size, known * size, {}};
   for (size_t i = 0; i < device_.columns.size(); ++i) {
-    probe.needs.push_back(loaded                 ? needs_to_load(i, on_host)
+    probe.needs.push_back(loaded                 ? needs_to_load(i, found)
                           : copies_state(i, hit) ? 1
                                                  : idle_in(i, hit));
   }
@@ -67,35 +68,13 @@ int64_t PrefixCache::idle_in(size_t column, Prefix hit) {
   return idle;
 }
 
-int64_t PrefixCache::most_pages(TokenIds ids, int64_t limit) const {
+PrefixCache::Lookup PrefixCache::look_up(TokenIds ids, const std::string& salt, int64_t limit) {
   require_count("limit", limit);
-  return std::clamp<int64_t>(ids.size() - 1, 0, limit) / device_.page_size;
-}
-
-// Each pool shortens the prefix to what it can serve, until all agree.
-PrefixCache::Found PrefixCache::find(TokenIds ids, const std::string& salt, int64_t limit) const {
-  Prefix hit = device_.walk(device_.root(salt), ids, most_pages(ids, limit));
-  int64_t known = hit.pages;
-  for (int64_t before = -1; hit.pages && std::exchange(before, hit.pages) != hit.pages;) {
-    for (size_t i = 0; i < device_.columns.size(); ++i) {
-      if (device_.columns[i].reach != Reach::all) hit = hit.first(longest_served(i, hit));
-    }
-  }
-  return {hit, known};
-}
-
-// Goes back through each stretch of runs without a gap, for one that holds a whole window.
-int64_t PrefixCache::longest_served(size_t column, Prefix prefix) const {
-  auto [pool, reach, scale] = device_.columns[column];
-  int64_t pages = prefix.pages, reached = INT64_MAX;
-  // Where a chunk starts, nothing is needed.
-  int64_t least = pool->chunked ? device_.first_needed(column, pages) / scale : 0;
-  for (Run* run = device_.last_run(column, prefix); run && pages > least; run = earlier(*run)) {
-    if (run->end() < reached) pages = std::min(pages, run->end() / scale);
-    if ((reached = run->start) <= device_.first_needed(column, pages))
-      return std::max(pages, least);
-  }
-  return least;
+  int64_t most_pages = std::clamp<int64_t>(ids.size() - 1, 0, limit) / device_.page_size;
+  Prefix known = device_.walk(device_.root(salt), ids, most_pages);
+  Lookup found{{known, device_.served(known)}, {}, {}};
+  if (host_) find_on_host(found, ids, salt, most_pages);
+  return found;
 }
 
 // Those that a hit needs of a pool, from the last to the first. The two ends may have more.
@@ -111,8 +90,7 @@ std::span<Run*> PrefixCache::runs_of(size_t column, Prefix hit) {
 
 // Whether the request gets a slot of its own.
 bool PrefixCache::copies_state(size_t column, Prefix hit) const {
-  auto [pool, reach, scale] = device_.columns[column];
-  return reach == Reach::checkpoint && !(pool->is_guest && hit.pages);
+  return device_.columns[column].reach == Reach::checkpoint && !(lends_checkpoints_ && hit.pages);
 }
 
 void PrefixCache::share(Ledger::Grant& grant, Lease& lease, size_t column, Prefix hit, Site site) {
@@ -140,7 +118,7 @@ void PrefixCache::fill_states(Ledger::Grant& grant, std::span<Ref<Lease>> leases
       claims.push_back(i);
       continue;
     }
-    if (checkpoint) pool.sharing.touch(*checkpoint);  // so that another is evicted
+    if (checkpoint) pool.idle.touch(*checkpoint);  // so that another is evicted
     ledger_.admission.admit(pool, 1);
     if (checkpoint) {
       grant.fill_from(*leases[i], checkpoint->units()[0]);

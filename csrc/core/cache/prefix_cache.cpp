@@ -6,7 +6,8 @@
 namespace kvpool::core {
 namespace {
 
-int64_t common_page_size(const std::vector<UnitPool*>& pools, int64_t given) {
+int64_t common_page_size(const std::vector<UnitPool*>& pools, const CacheOptions& options) {
+  int64_t given = options.page_size;
   const UnitPool* first = nullptr;
   int64_t size = 1;
   for (const UnitPool* pool : pools) {
@@ -16,6 +17,12 @@ int64_t common_page_size(const std::vector<UnitPool*>& pools, int64_t given) {
                    " already is");
     }
     if (pool->kind == Kind::slot) bad_argument("a slot pool has nothing to cache");
+    if (!pool->blocks && (given || options.lend_checkpoints || options.replace_idle)) {
+      bad_argument("page_size, lend_checkpoints and replace_idle are for pools of Blocks, and ",
+                   quoted(pool->name), " is none");
+    }
+    if (pool->kind == Kind::state && !options.lend_checkpoints)
+      pool->require_copies("without lend_checkpoints, a hit");
     if (pool->kind != Kind::kv) continue;
     if (!first) first = pool;
     if (pool->page_size != first->page_size && &pool->stock != &first->stock) {
@@ -39,13 +46,15 @@ int64_t common_page_size(const std::vector<UnitPool*>& pools, int64_t given) {
 
 }  // namespace
 
-PrefixCache::PrefixCache(const std::vector<UnitPool*>& pools, Store* host, bool events,
-                         int64_t page_size)
-    : device_(pools, common_page_size(pools, page_size)), ledger_(*pools[0]->ledger) {
-  if (host) host_ = std::make_unique<HostTier>(device_, *host);
-  if (events) events_ = std::make_unique<CacheEvents>();
+PrefixCache::PrefixCache(const std::vector<UnitPool*>& pools, const CacheOptions& options)
+    : lends_checkpoints_(options.lend_checkpoints),
+      replaces_idle_(options.replace_idle),
+      device_(pools, common_page_size(pools, options)),
+      ledger_(*pools[0]->ledger) {
+  if (options.host) host_ = std::make_unique<HostTier>(device_, *options.host);
+  if (options.events) events_ = std::make_unique<CacheEvents>();
   device_.events = events_.get();
-  if (host) host_->events = events_.get();
+  if (host_) host_->events = events_.get();
 }
 
 std::vector<CacheEvent> PrefixCache::take_events() {

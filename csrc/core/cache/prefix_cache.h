@@ -19,16 +19,37 @@ struct Insertion {
   std::span<Lease* const> checkpoints = {};  // none, or one for each state pool
   const std::string& salt;                   // if empty, the one that the leases were matched under
   Windows windows = Windows::all;
+
+  // Calls `visit(first token, ids)` for a range of its ids, also for those that were left out.
+  void each_stretch(int64_t from, int64_t to, auto visit) const {
+    to = std::min(to, ids.size());
+    if (int64_t first = std::max(from, ids.skipped); first < to)
+      visit(first, std::span(ids.from(first), to - first));
+    if (from < ids.skipped)
+      core::each_stretch(seqs[0]->ids, from, std::min(to, ids.skipped), visit);
+  }
+};
+
+struct CacheOptions {
+  Store* host = nullptr;
+  bool events = false;
+
+  // The rest are for pools of Blocks.
+  int64_t page_size = 0;  // of hits; by default the least that every KV pool's divides
+  // A hit gets the checkpoint itself, to read, and `insert` does not spend one: for an engine whose
+  // pass reads a state from one block and writes it to another.
+  bool lend_checkpoints = false;
+  // What is cached and idle gives way to an inserted copy. Or else a request that has computed a
+  // prefix again loses its checkpoint, and all its later pages, when the old copy is evicted.
+  bool replace_idle = false;
 };
 
 // Shares committed pages, and checkpoints of state, by their tokens. Its calls follow the ledger's
 // rules. A salt is any bytes; equal tokens under different salts share nothing.
 class PrefixCache {
  public:
-  // KV pools of one page size, unless they share their numbers, and any state pools. Hits are
-  // multiples of `page_size`, which is by default the least that every KV pool's divides.
-  explicit PrefixCache(const std::vector<UnitPool*>& pools, Store* host = nullptr,
-                       bool events = false, int64_t page_size = 0);
+  // KV pools of one page size, unless they are of the same Blocks, and any state pools.
+  explicit PrefixCache(const std::vector<UnitPool*>& pools, const CacheOptions& options = {});
 
   // match.cpp. A hit is the longest prefix that all pools can serve, short of the last token
   // and within `limit`. `match` gives a lease of it for each pool.
@@ -49,18 +70,19 @@ class PrefixCache {
   std::span<const DeviceTier::Column> columns() const { return device_.columns; }
 
  private:
+  // Of one tier: how far its tree has the ids, and how much of that it can serve.
   struct Found {
-    Prefix hit;
-    int64_t known;
+    Prefix known, hit;
   };
-  // A hit that is longer than the device's has its first `shared` pages of full attention there.
-  struct HostFound {
-    Prefix hit, shared;
-    int64_t known;
+  // Each tree is walked once. A hit from the host has its first `shared` pages of full attention
+  // on the device.
+  struct Lookup {
+    Found device, host;
+    Prefix shared;
+
+    int64_t loaded() const { return std::max<int64_t>(host.hit.pages - device.hit.pages, 0); }
   };
-  Found find(TokenIds ids, const std::string& salt, int64_t limit) const;
-  int64_t most_pages(TokenIds ids, int64_t limit) const;
-  int64_t longest_served(size_t column, Prefix prefix) const;
+  Lookup look_up(TokenIds ids, const std::string& salt, int64_t limit);
   std::span<Run*> runs_of(size_t column, Prefix hit);
   bool copies_state(size_t column, Prefix hit) const;
   void share(Ledger::Grant& grant, Lease& lease, size_t column, Prefix hit, Site site);
@@ -69,17 +91,21 @@ class PrefixCache {
   int64_t idle_in(size_t column, Prefix hit);
 
   // load.cpp
-  HostFound find_on_host(TokenIds ids, const std::string& salt, int64_t limit);
-  int64_t needs_to_load(size_t column, const HostFound& found);
-  void load(Ledger::Grant& grant, std::span<Ref<Lease>> leases, const HostFound& found, Site site);
-  void recache(std::span<Ref<Lease>> leases, TokenIds ids, const std::string& salt);
+  void find_on_host(Lookup& found, TokenIds ids, const std::string& salt, int64_t most_pages);
+  int64_t needs_to_load(size_t column, const Lookup& found);
+  void load(Ledger::Grant& grant, std::span<Ref<Lease>> leases, const Lookup& found, Site site);
+  void recache(std::span<Ref<Lease>> leases, int64_t shared, TokenIds ids, const std::string& salt);
   void mirror(const Insertion& insertion, Prefix prefix, Site site);
 
-  void sort_by_pool(const Insertion& insertion, Site site);
-  void require_checkpoint(const Lease& state, int64_t tokens, Site site) const;
-  void require_same_ids(const TokenIds& ids) const;
+  // same_ids.cpp
+  void require_same_ids(const Insertion& insertion) const;
+  void tell_forks(Lease& lease, const Insertion& insertion) const;
   Prefix resume(const KnownIds& known, int64_t pages) const;
   void remember(Lease& lease, const TokenIds& ids, Prefix prefix) const;
+
+  // insert.cpp
+  void sort_by_pool(const Insertion& insertion, Site site);
+  void require_checkpoint(const Lease& state, int64_t tokens, Site site) const;
   void require_uncached(const Lease& seq, size_t column, int64_t from, Prefix known,
                         int64_t pages) const;
   void adopt(Lease& seq, size_t column, int64_t from, Prefix prefix);
@@ -90,6 +116,7 @@ class PrefixCache {
   const Ref<Salt>& shared_salt(const std::string& salt);
   void prune_forgotten();
 
+  const bool lends_checkpoints_, replaces_idle_;
   std::unique_ptr<CacheEvents> events_;
   DeviceTier device_;
   std::unique_ptr<HostTier> host_;

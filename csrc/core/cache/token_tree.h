@@ -22,6 +22,9 @@ struct TokenIds {
 struct TokenNode : Place {
   ~TokenNode() override;
 
+  // Not of a root. It may be of an earlier cache, with another page size.
+  int64_t first_token() const { return from * (std::ssize(tokens) / (to - from)); }
+
   // By a hash of their first page. A tree, since a hash table would stop the world to grow.
   using Children = std::multimap<uint64_t, TokenNode*>;
 
@@ -48,8 +51,7 @@ void each_stretch(const KnownIds& known, int64_t from, int64_t to, auto visit) {
   to = std::min(to, known.in_tree);
   for (auto* node = static_cast<const TokenNode*>(known.place.get()); from < to;
        node = node->parent) {
-    // The node may be of an earlier cache, with another page size.
-    int64_t start = node->from * (std::ssize(node->tokens) / (node->to - node->from));
+    int64_t start = node->first_token();
     if (start >= to) continue;
     int64_t first = std::max(from, start);
     visit(first, std::span(node->tokens).subspan(first - start, to - first));

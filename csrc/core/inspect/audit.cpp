@@ -20,7 +20,9 @@ class Auditor {
     check_recalled();
     for (auto& pool : ledger_.pools_) {
       if (!pool->has_own_stock()) continue;
-      if (auto* units = dynamic_cast<const UnitPool*>(pool.get())) count(*units);
+      if (auto* units = dynamic_cast<const UnitPool*>(pool.get()))
+        count(*units, *units->own_numbers);
+      if (auto* blocks = dynamic_cast<const Blocks*>(pool.get())) count(*blocks, blocks->numbers);
       if (auto* store = dynamic_cast<const Store*>(pool.get())) count(*store);
       if (auto* shadow = dynamic_cast<const ShadowPool*>(pool.get())) count(*shadow);
     }
@@ -112,7 +114,7 @@ class Auditor {
     uint32_t holders = 0, drains = 0;
   };
 
-  void count(const UnitPool& pool) {
+  void count(const Pool& pool, const Numbers& numbers) {
     pool_ = &pool;
     Usage counted{pool.stock.capacity, 0, 0, 0, 0};
     std::vector<bool> seen(pool.stock.capacity + 1);
@@ -127,7 +129,7 @@ class Auditor {
     std::map<const Run*, Tally> runs;
     auto count_runs = [&](const PageList& pages, uint32_t Tally::* kind, bool in_place) {
       for (int64_t at = pages.first(); at < pages.shared();) {
-        const Run& run = pool.sharing.run_at(pages[at]);
+        const Run& run = numbers.sharing.run_at(pages[at]);
         expect(run.length > 0 && at + run.length <= pages.shared() &&
                    std::ranges::equal(run.units(), pages.range(at, at + run.length)),
                "shared units are whole runs");
@@ -136,7 +138,7 @@ class Auditor {
         at += run.length;
       }
     };
-    for (int64_t i = 0; i < pool.stock.free; ++i) place(std::array{pool.free_[i]}, counted.free);
+    for (int64_t i = 0; i < pool.stock.free; ++i) place(std::array{numbers.free[i]}, counted.free);
     for (const Lease* lease : records_[&pool.stock]) {
       place(lease->pages().own(), counted.held);
       count_runs(lease->pages(), &Tally::holders, lease->kind == Kind::kv);
@@ -148,9 +150,9 @@ class Auditor {
     }
     for (const PageList& pages : kept_[&pool.stock]) count_runs(pages, &Tally::holders, true);
     std::map<const Run*, size_t> recency;
-    for (const Run& run : pool.sharing.idle()) {
+    for (const Run& run : numbers.idle.order()) {
       expect(run.entry && runs.try_emplace(&run).second, "only idle, cached runs await eviction");
-      expect(&pool.sharing.run_at(run.units()[0]) == &run, "a run is found by its first unit");
+      expect(&numbers.sharing.run_at(run.units()[0]) == &run, "a run is found by its first unit");
       recency.emplace(&run, recency.size());
     }
     for (auto [run, tally] : runs) {
@@ -227,7 +229,7 @@ class Auditor {
   // Returns its bytes, and adds where they lie.
   int64_t count(const HostTier& tier, std::vector<Extent>& extents) const {
     std::map<const HostTier::Piece*, size_t> recency;
-    for (const HostTier::Piece& piece : tier.idle_) recency.emplace(&piece, recency.size());
+    for (const HostTier::Piece& piece : tier.order_) recency.emplace(&piece, recency.size());
     int64_t total = 0;
     size_t pieces = 0;
     tier.each_node([&](const TokenNode& base) {

@@ -32,19 +32,22 @@ void each_record(const Pool& pool, Visit visit) {
   }
 }
 
-}  // namespace
-
-std::vector<Standing> UnitPool::standings() const {
-  std::vector<Standing> all(stock.capacity, Standing::free);
-  for (const Run& run : sharing.idle()) {
+std::vector<Standing> standings_of(const Pool& pool, const IdleRuns& idle) {
+  std::vector<Standing> all(pool.stock.capacity, Standing::free);
+  for (const Run& run : idle.order()) {
     for (Unit unit : run.units()) all[unit - 1] = Standing::cached;
   }
-  each_record(*this, [&](Keeper keeper, Units kept) {
+  each_record(pool, [&](Keeper keeper, Units kept) {
     Standing standing = keeper.draining ? Standing::draining : Standing::held;
     for (Unit unit : kept) all[unit - 1] = std::min(all[unit - 1], standing);
   });
   return all;
 }
+
+}  // namespace
+
+std::vector<Standing> UnitPool::standings() const { return standings_of(*this, idle); }
+std::vector<Standing> Blocks::standings() const { return standings_of(*this, numbers.idle); }
 
 std::vector<Usage> unit_map(const Pool& pool, int64_t units_per_cell) {
   constexpr int64_t Usage::* kCounts[] = {&Usage::held, &Usage::draining, &Usage::cached,

@@ -36,6 +36,7 @@ Lease* Ledger::save(Store& store, Owner& owner, Site site, bool keep_shared) {
   for (Lease* lease : leases) {
     require_live(*lease, "saved", site);
     require_at_rest(*lease, "saved", site);
+    units_of(*lease).require_copies("a backup");
   }
   if (!admission.admit(store, bytes)) return nullptr;
 

@@ -22,14 +22,14 @@ Lease* Ledger::fork(Lease& parent, Owner& owner, std::optional<int64_t> wanted, 
   // Whole pages are shared. The rest will be written to, so it is copied now and never later.
   int64_t whole = pool.whole_pages(tokens), first = std::min(pages.first(), whole);
   int64_t copies = pool.pages_for(tokens) - whole;
+  if (copies) pool.require_copies("a fork that ends inside a page");
   if (!admission.admit(pool, copies, whole - first + copies)) return nullptr;
 
   share(parent, whole);
   if (tokens) share_origin(parent);
   Grant grant(*this, owner, site);
   Lease& child = grant.resume(pool, {tokens, tokens, parent.progress_.origin}, first);
-  child.ids = parent.ids;
-  child.ids.cut(tokens);
+  child.ids = parent.ids.fork(tokens);
   grant.share(child, pages.range(first, whole));
   if (whole > first) note("shared", child, whole - first, site);
   record(parent.serial << 32 ^ tokens);
@@ -47,13 +47,14 @@ Lease* Ledger::capture(Lease& state, Owner& owner, Site site) {
 
 Lease* Ledger::copy_state(Lease& state, Owner& owner, bool is_capture, Site site) {
   require_open(owner, *state.pool, 1, site);
+  units_of(state).require_copies(is_capture ? "a capture" : "a fork of a state");
   if (!is_capture) require_at_rest(state, "forked", site);
   if (!admission.admit(*state.pool, 1, /*kept=*/1)) return nullptr;
   if (state.tokens()) share_origin(state);
   Grant grant(*this, owner, site);
   Lease& copy = grant.resume(units_of(state), state.progress_);
   copy.progress_.is_capture = is_capture;
-  copy.ids = state.ids;
+  copy.ids = state.ids.fork(state.tokens());
   record(state.serial << 32 ^ is_capture);
   grant.fill_from(copy, state.slot());
   grant.keep();

@@ -151,8 +151,7 @@ void Ledger::spend(Lease& lease, Fate fate, Site site) {
     give_up(lease, lease.pages_.first(), lease.pages_.size(), site);
   }
   lease.pages_.clear();
-  lease.ids.place = nullptr;
-  lease.ids.cut(0);
+  lease.ids.clear();
 
   Owner& owner = *lease.owner;
   owner.leases.remove(lease);

@@ -27,6 +27,11 @@ struct Findings {
   std::vector<Ref<Pin>> stalled;  // each comes again until the front end sets its `warned`
 };
 
+// In tokens, over all of a ledger's prefix caches.
+struct Hits {
+  int64_t asked = 0, found = 0, on_host = 0;  // the last are those that only a host tier had
+};
+
 // The books. The front end makes one call at a time (Python's under the interpreter lock), and no
 // call runs the front end's code, so each is atomic.
 //
@@ -47,7 +52,8 @@ class Ledger {
   UnitPool& add_pool(const PoolShape& shape, const std::function<void(UnitPool&)>& prepare = {});
   template <class P, class... Arguments>
   P& add(Arguments... arguments) {
-    auto pool = std::make_unique<P>(*this, std::move(arguments)...);
+    auto pool =
+        std::make_unique<P>(PoolContext{*this, watcher, reuse_last}, std::move(arguments)...);
     pool->index = pools_.size();
     return static_cast<P&>(*pools_.emplace_back(std::move(pool)));
   }
@@ -164,8 +170,7 @@ class Ledger {
 
   const bool reuse_last;
   Admission admission;
-  int64_t prefix_tokens = 0, prefix_hit_tokens = 0;  // asked of its caches, and found
-  int64_t host_hit_tokens = 0;                       // those of the hits that only a host tier had
+  Hits hits;
   Watcher* watcher = nullptr;
   Timeline timeline;
   void* handle = nullptr;  // the front end's object for this ledger

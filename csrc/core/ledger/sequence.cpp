@@ -117,7 +117,7 @@ UnitPool* Ledger::plain_pool(std::span<Lease* const> seqs) {
       seq.pages_.reserve(seq.pages_.size() + pages);
   }
   admission.admit(pool, available - left);
-  const Unit* free = pool.numbers->free.take_in_place(available - left).data();
+  const Unit* free = pool.free.take_in_place(available - left).data();
   Digest digest = digest_;
   for (size_t i = 0; i < seqs.size(); ++i) {
     Lease& seq = *seqs[i];

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "core/pools/known_ids.h"
 #include "core/pools/origin.h"
 #include "core/pools/owner.h"
 #include "core/pools/page_list.h"

@@ -6,6 +6,9 @@ namespace kvpool::core {
 
 class Store;
 
+// The bytes behind a store. Only a back end's Memory knows what they are.
+class StoreMemory {};
+
 // The bytes behind a pool's units. The books decide on the work; a back end carries it out, in
 // the order of the calls.
 class Memory {

@@ -1,11 +1,9 @@
 // What a lease's tokens were computed under, and so may be cached under.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <string>
-#include <vector>
 
 #include "core/base/ref.h"
 
@@ -35,27 +33,6 @@ struct Epochs {
   bool outdate(const Origin& origin, const std::string& salt) const {
     auto found = forgotten.find(salt);
     return origin.epoch < (found == forgotten.end() ? cleared : found->second);
-  }
-};
-
-// A node of a prefix cache, as a lease knows it.
-struct Place {
-  virtual ~Place() = default;
-  uint32_t refs = 0;
-};
-inline void dispose(Place* place) { delete place; }
-
-// The token ids that a lease was matched or inserted under. Most are read from the cache's tree,
-// which keeps them for it even once they have been evicted.
-struct KnownIds {
-  Ref<Place> place;  // where the first `in_tree` of them end, or a node after that
-  int64_t in_tree = 0;
-  std::vector<int64_t> rest = {};
-
-  int64_t size() const { return in_tree + std::ssize(rest); }
-  void cut(int64_t tokens) {
-    rest.resize(std::clamp<int64_t>(tokens - in_tree, 0, std::ssize(rest)));
-    in_tree = std::min(in_tree, tokens);
   }
 };
 

@@ -8,8 +8,16 @@
 namespace kvpool::core {
 
 class Ledger;
+class Watcher;
 
-// Frees cached units, least recently used first.
+// What a pool knows of its ledger.
+struct PoolContext {
+  Ledger& ledger;
+  Watcher* const& watcher;
+  bool reuse_last;
+};
+
+// Frees cached units.
 class Evictor {
  public:
   virtual ~Evictor() = default;
@@ -36,14 +44,15 @@ enum class Standing : uint8_t { held, draining, cached, free };
 // What every pool has. No fast path makes a virtual call.
 class Pool {
  public:
-  // With `beside`, it has no units of its own and draws on that pool's.
-  Pool(Ledger& ledger, std::string name, Kind kind, std::string noun, int64_t capacity,
-       Pool* beside = nullptr)
-      : ledger(&ledger),
+  // With `shared`, it has no units of its own and draws on those.
+  Pool(const PoolContext& context, std::string name, Kind kind, std::string noun, int64_t capacity,
+       Stock* shared = nullptr)
+      : ledger(&context.ledger),
         kind(kind),
-        stock(beside ? beside->stock : own_stock_),
+        stock(shared ? *shared : own_stock_),
         noun(std::move(noun)),
         name(std::move(name)),
+        watcher_(context.watcher),
         own_stock_{capacity} {}
   Pool(const Pool&) = delete;
   virtual ~Pool() = default;
@@ -74,6 +83,9 @@ class Pool {
   const std::string name;
   uint64_t index = 0;      // in order of creation
   void* handle = nullptr;  // the front end's object for this pool, while there is one
+
+ protected:
+  Watcher* const& watcher_;  // the ledger's
 
  private:
   Stock own_stock_;

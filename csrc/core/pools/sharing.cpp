@@ -64,20 +64,14 @@ Units Sharing::end_draining(Units units) {
 template <class IsUnused>
 Units Sharing::settle(Units units, IsUnused became_unused) {
   freed_.clear();
-  Run* deepest = nullptr;
   each_run(units, [&](Run& run) {
     if (!became_unused(run)) return;
     if (!run.entry) return free(run);
     stock_.cached += run.length;
-    idle_.push_back(run);
-    if (run.entry->reach == Reach::all) {
-      // A sequence may have been cached piecemeal, under ids that part.
-      if (deepest && earlier(run) != deepest) touch(*deepest);
-      deepest = &run;
-    }
+    idle_.add(run);
     if (run.entry->reach == Reach::window) join_to_earlier(run);
   });
-  if (deepest) touch(*deepest);
+  idle_.added_all();
   return freed_;
 }
 
@@ -87,7 +81,7 @@ void Sharing::join_to_earlier(Run& run) {
   if (!before || !before->unused() || before->end() != run.start) return;
   begin(run.units(), run.start, before);
   before->copy = std::max(before->copy, run.copy);
-  touch(*before);
+  idle_.touch(*before);
   run.entry->runs.remove(run);
   idle_.remove(run);
   delete &run;
@@ -109,7 +103,7 @@ Run& Sharing::split(Run& run, int64_t position) {
   Run& rest = *made.release();
   heads_[rest.units()[0]] = &rest;
   if (run.entry) run.entry->runs.insert_after(&run, rest);
-  if (run.unused()) idle_.insert_after(run.entry->reach == Reach::all ? run.prev : &run, rest);
+  if (run.unused()) idle_.split(run, rest);
   return rest;
 }
 
@@ -122,14 +116,6 @@ Units Sharing::uncache(Run& run) {
   idle_.remove(run);
   free(run);
   return freed_;
-}
-
-void Sharing::touch(Run& last) {
-  for (Run* run = &last; run; run = last.entry->reach == Reach::all ? earlier(*run) : nullptr) {
-    if (!run->unused()) continue;
-    idle_.remove(*run);
-    idle_.push_back(*run);
-  }
 }
 
 void Sharing::free(Run& run) {

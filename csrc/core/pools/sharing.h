@@ -5,8 +5,8 @@
 #include <optional>
 #include <utility>
 
+#include "core/pools/idle_runs.h"
 #include "core/pools/pool.h"
-#include "core/pools/run.h"
 
 namespace kvpool::core {
 
@@ -26,7 +26,7 @@ struct Change {
 // ends inside one, that is split. What is returned are the units that became free.
 class Sharing {
  public:
-  explicit Sharing(Stock& stock) : stock_(stock) {}
+  Sharing(Stock& stock, IdleRuns& idle) : stock_(stock), idle_(idle) {}
 
   // Makes the one large allocation now, and not when units are first shared.
   void prepare();
@@ -42,10 +42,6 @@ class Sharing {
   // Leaves it the units before `position`, and returns a run of the rest.
   Run& split(Run& run, int64_t position);
   Units uncache(Run& run);
-  // Makes an idle run the most recently used. So are those that it is of no use without, after it,
-  // so that eviction starts from the leaves.
-  void touch(Run& run);
-  const List<Run>& idle() const { return idle_; }
 
   // Of a cached run, the last `count` units have just been cached, or are about to be evicted.
   void note(bool cached, const Run& run, int64_t count) {
@@ -70,8 +66,8 @@ class Sharing {
   void join_to_earlier(Run& run);
 
   Stock& stock_;
+  IdleRuns& idle_;
   std::unique_ptr<Run*[], Free> heads_;  // by unit, and right only for the first of a run
-  List<Run> idle_;
   std::vector<Unit> freed_;
 };
 

@@ -2,12 +2,12 @@
 
 #include <ranges>
 
-#include "core/ledger/ledger.h"
+#include "core/pools/unit_pool.h"
 
 namespace kvpool::core {
 
-Store::Store(Ledger& ledger, std::string name, int64_t capacity)
-    : Pool(ledger, std::move(name), Kind::backup, "byte", capacity) {
+Store::Store(const PoolContext& context, std::string name, int64_t capacity)
+    : Pool(context, std::move(name), Kind::backup, "byte", capacity) {
   require_count("capacity_bytes", capacity);
   if (capacity) add_gap(0, capacity);
 }
@@ -37,7 +37,7 @@ bool Store::would_scatter(int64_t bytes) const {
 
 void Store::take_back(Contents& contents, Parting parting) {
   const auto& saved = static_cast<Saved&>(contents);
-  if (ledger->watcher) ledger->watcher->discarding(saved);
+  if (watcher_) watcher_->discarding(saved);
   for (const Saved::Part& part : saved.parts) {
     give(part.extents);
     if (!part.kept.empty()) part.pool->drop_kept(part.kept, parting);

@@ -3,11 +3,8 @@
 #include <map>
 #include <set>
 
+#include "core/pools/memory.h"
 #include "core/pools/pool.h"
-
-namespace kvpool::backends {
-class HostMemory;
-}
 
 namespace kvpool::core {
 
@@ -37,7 +34,7 @@ inline const Saved& saved_in(const Lease& backup) {
 // serve and the store is never too fragmented for a backup that its free count admits.
 class Store final : public Pool {
  public:
-  Store(Ledger& ledger, std::string name, int64_t capacity);
+  Store(const PoolContext& context, std::string name, int64_t capacity);
 
   // They must be free.
   std::vector<Extent> take(int64_t bytes);
@@ -48,7 +45,7 @@ class Store final : public Pool {
   Facts facts() const override { return {1, 1, saves, bytes_in, bytes_out}; }
 
   int64_t saves = 0, bytes_in = 0, bytes_out = 0;  // ever
-  backends::HostMemory* memory = nullptr;  // opaque here: a pool's Memory knows how to use it
+  StoreMemory* memory = nullptr;
 
  private:
   friend class Auditor;

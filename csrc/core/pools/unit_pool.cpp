@@ -1,31 +1,23 @@
 #include "core/pools/unit_pool.h"
 
-#include "core/ledger/ledger.h"
-
 namespace kvpool::core {
 
-UnitPool::UnitPool(Ledger& ledger, const PoolShape& shape)
-    : Pool(ledger, shape.name, shape.kind, shape.kind == Kind::kv ? "page" : "slot",
+UnitPool::UnitPool(const PoolContext& context, const PoolShape& shape)
+    : Pool(context, shape.name, shape.kind, shape.kind == Kind::kv ? "page" : "slot",
            within(shape.kind == Kind::kv ? "pages" : "slots", shape.capacity, 1, kMaxUnits),
-           shape.beside),
+           shape.blocks ? &shape.blocks->stock : nullptr),
       page_size(within("page_size", shape.page_size, 1, kMaxPageSize)),
       window(within("window", shape.window, 0, kMaxCount)),
       unit_bytes(within("the bytes of one unit", shape.unit_bytes, 0, kMaxCount / shape.capacity)),
       chunked(shape.chunked),
-      is_guest(shape.beside),
-      numbers(shape.beside ? shape.beside->numbers
-                           : std::make_shared<Numbers>(FreeList(stock.free, ledger.reuse_last),
-                                                       Sharing(stock))),
+      blocks(shape.blocks),
+      own_numbers(blocks ? nullptr : new Numbers(stock, context.reuse_last)),
+      free(numbers().free),
+      sharing(numbers().sharing),
+      idle(numbers().idle),
       memory(shape.memory),
-      sharing(numbers->sharing),
-      watcher_(ledger.watcher),
-      free_(numbers->free),
       shift_(std::has_single_bit(uint64_t(page_size)) ? std::countr_zero(uint64_t(page_size))
-                                                      : -1) {
-  if (!shape.beside) return;
-  ledger.require_mine(shape.beside->ledger, "pool");
-  if (memory || shape.beside->memory) bad_argument("only books without memory can share numbers");
-}
+                                                      : -1) {}
 
 void UnitPool::drop_shared(const PageList& pages, int64_t from, int64_t to, Parting parting) {
   int64_t own = std::min(pages.shared(), to);
@@ -34,7 +26,7 @@ void UnitPool::drop_shared(const PageList& pages, int64_t from, int64_t to, Part
 }
 
 void UnitPool::put_back(PageList& pages, Parting parting) {
-  free_.put_back(pages.own());
+  free.put_back(pages.own());
   if (watcher_) watcher_->freed(*this, pages.own(), parting);
   pages.cut(pages.shared());
 }

@@ -3,10 +3,8 @@
 #include <bit>
 #include <functional>
 
-#include "core/pools/free_list.h"
+#include "core/pools/blocks.h"
 #include "core/pools/memory.h"
-#include "core/pools/pool.h"
-#include "core/pools/sharing.h"
 #include "core/pools/watcher.h"
 
 namespace kvpool::core {
@@ -19,19 +17,14 @@ struct PoolShape {
   int64_t window = 0;      // in tokens; 0 for none
   int64_t unit_bytes = 0;  // what a backup of one unit takes
   Memory* memory = nullptr;
-  // The pool whose numbers and order of eviction it shares, for an engine that keeps every kind of
-  // page in one set of blocks and copies states itself. So a hit gets the checkpoint itself, to
-  // read, and `insert` does not spend it. What is cached and idle gives way to an inserted copy.
-  // Or a request that has computed a prefix again would lose its checkpoint, and all its later
-  // pages, when the old copy is evicted.
-  UnitPool* beside = nullptr;
-  bool chunked = false;  // the window does not slide, but starts anew every `window` tokens
+  Blocks* blocks = nullptr;  // whose numbers it draws on; by default it has its own
+  bool chunked = false;      // the window does not slide, but starts anew every `window` tokens
 };
 
 // A pool of numbered pages or slots. Only its ledger and its prefix cache change it.
 class UnitPool final : public Pool {
  public:
-  UnitPool(Ledger& ledger, const PoolShape& shape);
+  UnitPool(const PoolContext& context, const PoolShape& shape);
 
   Facts facts() const override { return {page_size, unit_bytes}; }
   std::vector<Standing> standings() const override;
@@ -56,7 +49,7 @@ class UnitPool final : public Pool {
   }
 
   // Appends free units to a list that has room for them.
-  void take(PageList& pages, int64_t count) { free_.take(count, pages); }
+  void take(PageList& pages, int64_t count) { free.take(count, pages); }
   // These units are given up, and no pin covers them.
   void drop(const PageList& pages, int64_t from, int64_t to, Parting parting) {
     if (pages.shared() > from) [[unlikely]] {
@@ -76,37 +69,41 @@ class UnitPool final : public Pool {
   // Takes a checkpoint out of the cache, bytes and all, for whoever is to hold it next.
   Unit claim(Run& checkpoint) { return ++stock.evicted, take_out(checkpoint)[0]; }
 
-  struct Numbers {
-    FreeList free;
-    Sharing sharing;
-  };
+  // Before a call that would copy this pool's bytes.
+  void require_copies(const char* what) const {
+    if (blocks) [[unlikely]] {
+      bad_argument(what, " needs a copy, and ", quoted(name),
+                   " is a pool of Blocks, which make none");
+    }
+  }
+
   const int64_t page_size, window, unit_bytes;
   const bool chunked;
-  const bool is_guest;  // of the pool that it is beside
-  const std::shared_ptr<Numbers> numbers;
-  Memory* memory;  // null for books alone
+  Blocks* const blocks;
+  const std::unique_ptr<Numbers> own_numbers;  // or else its blocks'
+  FreeList& free;
   Sharing& sharing;
+  IdleRuns& idle;
+  Memory* memory;  // null for books alone
   Epochs epochs;
   std::function<void(const Lease&)> on_let_go;  // of shared pages; its host tier's
 
  private:
-  friend class Auditor;
-
   // Only cached units are copied aside, so this is the one way to a reuse that must wait.
   Units take_out(Run& run) {
     if (run.copy && memory) memory->await(run.copy, nullptr);
     return sharing.uncache(run);
   }
   void give(Units units, Parting parting) {
-    free_.give(units);
+    free.give(units);
     if (watcher_) [[unlikely]]
       watcher_->freed(*this, units, parting);
   }
   [[gnu::noinline]] void drop_shared(const PageList& pages, int64_t from, int64_t to,
                                      Parting parting);
 
-  Watcher* const& watcher_;  // the ledger's
-  FreeList& free_;
+  Numbers& numbers() const { return blocks ? blocks->numbers : *own_numbers; }
+
   int shift_;  // log2(page_size), or -1
 };
 

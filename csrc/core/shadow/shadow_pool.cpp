@@ -2,9 +2,9 @@
 
 namespace kvpool::core {
 
-ShadowPool::ShadowPool(Ledger& ledger, std::string name, std::string noun, int64_t capacity,
-                       int64_t first, int64_t page_size)
-    : Pool(ledger, std::move(name), Kind::shadow, std::move(noun),
+ShadowPool::ShadowPool(const PoolContext& context, std::string name, std::string noun,
+                       int64_t capacity, int64_t first, int64_t page_size)
+    : Pool(context, std::move(name), Kind::shadow, std::move(noun),
            within("units", capacity, 1, kMaxUnits)),
       first(within("first", first, 0, kMaxCount)),
       page_size(within("page_size", page_size, 1, kMaxPageSize)),

@@ -19,8 +19,8 @@ using Indices = std::span<const int64_t>;
 class ShadowPool final : public Pool {
  public:
   // Units are numbered from `first`.
-  ShadowPool(Ledger& ledger, std::string name, std::string noun, int64_t capacity, int64_t first,
-             int64_t page_size);
+  ShadowPool(const PoolContext& context, std::string name, std::string noun, int64_t capacity,
+             int64_t first, int64_t page_size);
 
   bool drains() const override { return false; }
   // The lease is spent while it still holds units.

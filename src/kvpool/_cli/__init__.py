@@ -17,7 +17,8 @@ _COMMANDS = (replay, report, doctor)
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="kvpool", description="Token-owned KV, state and backup pools for LLM schedulers."
+        prog="kvpool",
+        description="KV, state and backup pools for LLM schedulers, held through leases.",
     )
     parser.add_argument("--version", action="version", version=f"kvpool {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")

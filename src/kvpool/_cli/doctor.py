@@ -19,9 +19,10 @@ def add_parser(commands: Commands) -> argparse.ArgumentParser:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from kvpool import __version__, _devices, _internal
+    from kvpool import __version__, _internal
+    from kvpool._tensors import devices
 
-    cuda, problem = _devices.cuda_module(), _devices.cuda_problem()
+    cuda, problem = devices.cuda_module(), devices.cuda_problem()
     built = "not built"
     if cuda is not None:
         major, minor = divmod(cuda.RUNTIME_VERSION // 10, 100)

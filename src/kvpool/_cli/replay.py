@@ -60,8 +60,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _write_report(path: str, job: "Job", moments: "dict[int, Moment]") -> None:
-    from kvpool._files import write_whole
     from kvpool._report import page
+    from kvpool._util.files import write_whole
 
     parts = {}
     for rank in sorted(moments, key=lambda rank: (not moments[rank].snapshot["violations"], rank)):

@@ -4,12 +4,12 @@ import argparse
 import os
 
 from kvpool._cli.errors import UsageError
-from kvpool._records import format_bytes
 from kvpool._replay import builtin
 from kvpool._replay.harness.job import Job
 from kvpool._replay.scheduler.clock import Clock
 from kvpool._replay.scheduler.sizing import size_pools, stage_of, with_layers
 from kvpool._replay.traces import Source, read
+from kvpool._util.text import format_bytes
 from kvpool.models import from_config
 
 _MAX_GENERATED = 10**6

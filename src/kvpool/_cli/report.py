@@ -25,8 +25,8 @@ def add_parser(commands: Commands) -> argparse.ArgumentParser:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kvpool._files import write_whole
     from kvpool._report import page, reading, terminal
+    from kvpool._util.files import write_whole
 
     with blaming_input(ValueError):
         snapshot = reading.read(args.snapshot)

@@ -117,7 +117,8 @@ def _strict(_ledger: kvpool.Ledger, _owner: kvpool.Owner, device: str) -> bool:
 
     with ledger.owner("doctor") as owner:
         seq = kv.alloc(owner, 6)
-        _written(kv, seq, 1)
+        for layer in range(_SPEC.layers):
+            _written(kv, seq, layer)
         seq.commit(3)
         seq.commit()
         freed = seq.pages[0]

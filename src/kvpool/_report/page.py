@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import jinja2
 from markupsafe import Markup
 
-from kvpool._records import quoted, safe
 from kvpool._report import charts, wording
 from kvpool._report.schema import STATES, Snapshot
+from kvpool._util.text import quoted, safe
 
 
 def render(snapshots: Mapping[str, Snapshot]) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from kvpool._files import read_json
 from kvpool._report.schema import NAME, VERSION, Count, Seconds, Site, Snapshot
+from kvpool._util.files import read_json
 
 _MOST_BYTES = 256 << 20
 _MOST_CELLS = 1 << 16

@@ -10,10 +10,10 @@ import uuid
 from typing import Any
 
 from kvpool import CallSite, Holder, Ledger, OwnershipError, Usage, __version__, _internal
-from kvpool._files import write_whole
+from kvpool._books.records import Event
 from kvpool._internal import Violation
-from kvpool._records import Event
 from kvpool._report import schema
+from kvpool._util.files import write_whole
 
 
 class _Sites:

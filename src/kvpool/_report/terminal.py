@@ -1,8 +1,8 @@
 """A snapshot as `kvpool report` prints it."""
 
-from kvpool._records import quoted, safe
 from kvpool._report import wording as words
 from kvpool._report.schema import STATES, Snapshot
+from kvpool._util.text import quoted, safe
 
 
 def render(snapshot: Snapshot) -> str:

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from kvpool import CallSite
-from kvpool._records import format_bytes, quoted
 from kvpool._report.schema import Count, Event, Holder, Id, Pool, Site, Snapshot
+from kvpool._util.text import format_bytes, quoted
 
 _MOST_NAMED = 3
 
 
 @dataclass
-class Group:
+class AlikeHolders:
     """The owners that acquired at one line, or the pins made there."""
 
     kind: str
@@ -31,21 +31,21 @@ class Group:
         return f"{duration(holders[0]['age'])}: {names([holder['id'] for holder in holders])}"
 
 
-def by_site(snapshot: Snapshot) -> list[Group]:
+def by_site(snapshot: Snapshot) -> list[AlikeHolders]:
     """Owners before pins; within each, the largest share of a pool first."""
-    groups: dict[tuple[object, ...], Group] = {}
+    groups: dict[tuple[object, ...], AlikeHolders] = {}
     for position, holder in enumerate(snapshot["holders"]):
         for pool, count, unit, site in holder["holdings"] or [("", Count(0), "", holder["site"])]:
             site = holder["site"] if holder["kind"] == "pin" else site
             key = (holder["kind"], *snapshot["sites"][site][:3])
             if key not in groups:
-                groups[key] = Group(holder["kind"], place(snapshot, site))
+                groups[key] = AlikeHolders(holder["kind"], place(snapshot, site))
             groups[key].holders[position] = holder
             if unit:
                 groups[key].amounts[pool, unit] += count
     capacity = {pool["name"]: sum(pool["use"]) for pool in snapshot["pools"]}
 
-    def share(group: Group) -> float:
+    def share(group: AlikeHolders) -> float:
         shares = (count / (capacity.get(pool) or 1) for (pool, _), count in group.amounts.items())
         return max(shares, default=0)
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from kvpool import KVLease, StateLease, _internal
-from kvpool._records import quoted
+from kvpool._util.text import quoted
 from kvpool.distributed._origin import Origin
 from kvpool.distributed._staging import StreamOrder
 

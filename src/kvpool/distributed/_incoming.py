@@ -6,7 +6,7 @@ import torch
 
 from kvpool import KVPoolError, _internal
 from kvpool._internal import describe_reason
-from kvpool._records import quoted
+from kvpool._util.text import quoted
 from kvpool.distributed._cargo import Cargo, KVCargo, StateCargo, conflict
 from kvpool.distributed._origin import Origin
 from kvpool.distributed._staging import finish

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from kvpool import Ledger, Owner
-from kvpool._arguments import instance, whole_number
-from kvpool._records import quoted
+from kvpool._util.arguments import instance, whole_number
+from kvpool._util.text import quoted
 from kvpool.distributed import _frames
 from kvpool.distributed._incoming import Incoming
 from kvpool.distributed._outgoing import Outgoing

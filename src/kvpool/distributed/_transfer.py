@@ -14,9 +14,20 @@ from itertools import filterfalse, starmap
 from operator import attrgetter
 from typing import Any, Literal, Self
 
-from kvpool import InFlightError, KVLease, Ledger, Owner, Pin, StateLease, _claims, _internal
+from kvpool import (
+    BlockKVPool,
+    BlockStatePool,
+    InFlightError,
+    KVLease,
+    Ledger,
+    Owner,
+    Pin,
+    StateLease,
+    _internal,
+)
 from kvpool._internal import describe_reason
-from kvpool._records import quoted
+from kvpool._tensors import claims
+from kvpool._util.text import quoted
 from kvpool.distributed._cargo import Cargo, KVCargo, StateCargo
 from kvpool.distributed._wire import Message, Wire
 
@@ -90,7 +101,7 @@ class Transfer:
     def start(self, leases: Iterable[KVLease | StateLease]) -> None:
         """Names the leases to send, or to receive into, in the same order on both sides."""
         cargo = list(map(self._load, leases))
-        pools = [pool.name for pool in _claims.pools_of(self._ledger)]
+        pools = [pool.name for pool in claims.pools_of(self._ledger)]
         if len({id(c.lease) for c in cargo}) < len(cargo):
             raise ValueError(f"leases must all differ, got {[c.lease for c in cargo]}")
         with self._lock:
@@ -136,9 +147,11 @@ class Transfer:
     def _load(self, lease: KVLease | StateLease) -> Cargo:
         if not isinstance(lease, KVLease | StateLease):
             raise TypeError(f"leases must be KVLeases and StateLeases, got {type(lease).__name__}")
+        if isinstance(lease.pool, BlockKVPool | BlockStatePool):
+            raise ValueError(f"a pool of Blocks has no bytes to transfer, got {lease!r}")
         if lease.owner is not self._owner:
             raise ValueError(f"leases must be held by {quoted(self._id)}, got {lease!r}")
-        lease.committed  # noqa: B018 (a spent token raises)
+        lease.committed  # noqa: B018 (a spent lease raises)
         if isinstance(lease, KVLease):
             return KVCargo(lease, self._tokens)
         return StateCargo(lease, self._tokens)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from kvpool import Ledger, RankDivergenceError, _internal
-from kvpool._arguments import instance
+from kvpool._util.arguments import instance
 from kvpool.distributed import _frames
 
 Id = str | int

@@ -41,7 +41,7 @@ class Endpoint(Protocol):
         """On any thread, perhaps more than once. It must `shut` the wire."""
 
 
-class Source(Protocol):
+class Producer(Protocol):
     def _next_parcel(self) -> Parcel | None:
         """On the writing thread, whenever no message is waiting, until it returns None."""
 
@@ -57,9 +57,9 @@ class Wire:
         self._endpoint, self.peer = endpoint, peer
         self._group: Any = group or dist.group.WORLD
         self._out_tag, self._in_tag = tags
-        self._outbox = queue.SimpleQueue[Message | weakref.ref[Source] | None]()
-        self.post: Callable[[Message | weakref.ref[Source] | None], None] = self._outbox.put
-        self._sources: deque[weakref.ref[Source]] = deque()
+        self._outbox = queue.SimpleQueue[Message | weakref.ref[Producer] | None]()
+        self.post: Callable[[Message | weakref.ref[Producer] | None], None] = self._outbox.put
+        self._sources: deque[weakref.ref[Producer]] = deque()
         self._shut = self._done = False
         self._heard_at = time.monotonic()
         self._writer = threading.Thread(target=self._run, name="kvpool-write", daemon=True)

@@ -2,8 +2,8 @@
 
 import torch
 
-from kvpool import _devices
-from kvpool._arguments import instance
+from kvpool._tensors import devices
+from kvpool._util.arguments import instance
 
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16}
 
@@ -14,7 +14,7 @@ def plain(tensor: torch.Tensor, *, half: bool) -> torch.Tensor:
         raise ValueError('tensor must have memory, got one on "meta"')
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError("tensor must hold its own values, got a lazily conjugated or negated view")
-    tensor = _devices.dense("tensor", tensor, tensor.device).detach()
+    tensor = devices.dense("tensor", tensor, tensor.device).detach()
     if is_narrow(tensor.dtype) and not (half and tensor.dtype == torch.float16):
         return tensor.view(_UNSIGNED[tensor.itemsize])
     return tensor

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from kvpool import Ledger, OwnershipError, _internal
-from kvpool._records import safe
 from kvpool._report.schema import STATES
+from kvpool._util.text import safe
 
 GAUGES = {
     "units": "A pool's pages, slots or bytes, by state.",
@@ -43,7 +43,7 @@ def figures(ledger: Ledger) -> Iterator[tuple[str, dict[str, str], float]]:
                     {"pool": name, "direction": direction},
                     pool[f"bytes_{direction}"],
                 )
-        if pool["kind"] in ("kv", "state", "backup"):
+        if pool["kind"] in ("kv", "state", "blocks", "backup"):
             yield "evictions", labels, pool["evictions"]
     for kind, count in {**dict.fromkeys(_KINDS, 0), **_internal.journal(ledger).counts}.items():
         yield "violations", {"kind": kind}, count

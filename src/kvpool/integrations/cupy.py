@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvpool import _devices
+from kvpool._tensors import devices
 from kvpool.integrations import _bits
 
 try:
@@ -40,7 +40,7 @@ def view(tensor: torch.Tensor) -> Any:
 @contextlib.contextmanager
 def stream(device: str | torch.device) -> Iterator[Any]:
     """Makes the device, and torch's current stream on it, CuPy's too: kvpool's work goes there."""
-    device = _devices.resolve(device)
+    device = devices.resolve(device)
     if device.type != "cuda":
         raise ValueError(f'device must be a GPU for CuPy, got "{device}"')
     with (

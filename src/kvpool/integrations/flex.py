@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from kvpool import KVPool, Step
-from kvpool._arguments import instance
+from kvpool._util.arguments import instance
 
 __all__ = ["attend", "block_mask"]
 

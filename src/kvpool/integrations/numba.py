@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from kvpool import _devices
-from kvpool._arguments import instance
+from kvpool._tensors import devices
+from kvpool._util.arguments import instance
 from kvpool.integrations import _bits
 
 __all__ = ["float_table", "stream", "view"]
@@ -38,7 +38,7 @@ def stream(device: str | torch.device) -> Any:
 
     For the CPU it is 0, which Numba's CUDA simulator takes.
     """
-    device = _devices.resolve(device)
+    device = devices.resolve(device)
     if device.type != "cuda":
         return 0
     if device.index != (current := torch.cuda.current_device()):
@@ -55,7 +55,7 @@ def float_table(dtype: torch.dtype, device: str | torch.device = "cpu") -> Any:
         raise ValueError(f"dtype must be a float of 8 or 16 bits, got {dtype}")
     patterns = torch.arange(1 << 8 * dtype.itemsize, device="cpu")
     bits = patterns.to(torch.uint8 if dtype.itemsize == 1 else torch.uint16)
-    return view(bits.view(dtype).float().to(_devices.resolve(device)))
+    return view(bits.view(dtype).float().to(devices.resolve(device)))
 
 
 def _cuda() -> Any:

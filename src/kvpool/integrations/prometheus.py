@@ -13,7 +13,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from kvpool import Ledger
-from kvpool._records import safe
+from kvpool._util.text import safe
 from kvpool.integrations._figures import COUNTERS, GAUGES, figures
 
 __all__ = ["LedgerCollector"]

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpool import CorruptionError, Owner, _internal
-from kvpool._internal import Pool, ShadowPool, UnitPool
-from kvpool._records import quoted
+from kvpool import CorruptionError, Owner, Pool, _internal
+from kvpool._internal import ShadowPool, UnitPool
+from kvpool._util.text import quoted
 
 Ints: TypeAlias = NDArray[np.int64]
 _Story: TypeAlias = Sequence[tuple[str, int] | tuple[str, int, str]]

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kvpool import KVLease, StateLease, _internal
-from kvpool._arguments import instance
 from kvpool._internal import ShadowLease
+from kvpool._util.arguments import instance
 from kvpool.memcheck._indices import (
     PADDING,
     Ints,
@@ -142,10 +142,10 @@ class _Batch(Rows):
         stop = -(-length // self.size)
         if row >= len(self.seqs):
             return range(stop, stop)
-        seq, window = self.seqs[row], self.pool.spec.window
+        seq = self.seqs[row]
         if length > seq.tokens:
             self.fail(row, f"lengths[{row}] is {length}, but it has {seq.tokens} tokens")
-        return range(max(length - window, 0) // self.size if window else 0, stop)
+        return range(_internal.first_needed(self.pool, length), stop)
 
     def check_locations(self, locations: Ints, new: int | Sequence[int] | None) -> None:
         writers = {at: row for row in range(len(self.seqs)) for at in self._room(row)}

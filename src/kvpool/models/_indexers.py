@@ -41,7 +41,8 @@ def minimax(config: Config, dtype: torch.dtype) -> dict[str, tuple[Any, ...]]:
         sparse = config.section("sparse_attention_config")
     if config.has("layer_types"):
         marks: list[Any] = config.per_layer(
-            "layer_types", {"minimax_m3_sparse": "sparse", "full_attention": ""}
+            "layer_types",
+            {"minimax_m3_sparse": "sparse", "indexed_attention": "sparse", "full_attention": ""},
         )
     elif sparse.has("sparse_attention_freq"):
         marks = sparse.one_a_layer("sparse_attention_freq", config.layer_count())

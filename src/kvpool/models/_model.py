@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from kvpool import KVSpec, StateSpec
-from kvpool._arguments import whole_number
-from kvpool._files import read_json
+from kvpool._util.arguments import whole_number
+from kvpool._util.files import read_json
 from kvpool.models._config import Config
 from kvpool.models._families import FAMILIES, FEATURES, FLAT, WRAPPERS, Family
 from kvpool.models._layouts import BOTH, FULL, RECURRENT, SLIDING

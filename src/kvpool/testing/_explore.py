@@ -6,9 +6,8 @@ import traceback
 from collections.abc import Callable, Coroutine, Generator
 
 import kvpool
-from kvpool import CallSite, Ledger, PoolExhaustedError, _internal
-from kvpool._internal import Pool
-from kvpool._records import quoted
+from kvpool import CallSite, Ledger, Pool, PoolExhaustedError, _internal
+from kvpool._util.text import quoted
 from kvpool.testing._trial import Trial
 
 _LIBRARY = os.path.dirname(kvpool.__file__) + os.sep

@@ -1,7 +1,7 @@
 """A strict ledger for one test, and the verdict on it afterwards."""
 
 from kvpool import CorruptionError, Holder, Ledger, OrphanError, _internal
-from kvpool._records import plural
+from kvpool._util.text import plural
 
 _MOST_LISTED = 5
 

@@ -5,7 +5,7 @@ from array import array
 import pytest
 
 import kvpool
-from kvpool.integrations._watch import Watch
+from kvpool.integrations._engine.watch import Watch
 from kvpool.integrations.sglang._backlog import Backlog
 from kvpool.integrations.sglang._requests import Requests
 from kvpool.shadow import ShadowPool

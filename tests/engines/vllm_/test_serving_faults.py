@@ -81,7 +81,7 @@ def test_a_send_that_never_ends_is_warned_of_and_keeps_its_blocks(busy, monkeypa
     assert server.manager.groups.blocks.usage().draining == 3
     scheduler.shutdown()
     (metrics,) = tmp_path.glob("*.prom")
-    assert 'pool="blocks",state="draining",unit="page"} 3.0' in metrics.read_text()
+    assert 'pool="blocks",state="draining",unit="block"} 3.0' in metrics.read_text()
 
 
 @pytest.mark.parametrize("ending", ["shut down", "dropped"])

@@ -1,8 +1,8 @@
 """A replay's summary, for people."""
 
-from kvpool._records import format_bytes
 from kvpool._replay.harness.summary import PoolUse, Summary
 from kvpool._replay.traces import Source
+from kvpool._util.text import format_bytes
 
 
 def render(s: Summary, source: Source) -> str:

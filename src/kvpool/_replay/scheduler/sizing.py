@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kvpool import KVSpec, StateSpec
-from kvpool._records import format_bytes
 from kvpool._replay.traces import Arrival
+from kvpool._util.text import format_bytes
 from kvpool.models import ModelSpec
 
 MAX_RUNNING = 256

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 
-from kvpool._files import open_text, undecodable
 from kvpool._replay.traces import formats, json_lines, sessions, tables
 from kvpool._replay.traces.arrival import Arrival
 from kvpool._replay.traces.lines import Lines
 from kvpool._replay.traces.reading import Reading
+from kvpool._util.files import open_text, undecodable
 
 __all__ = ["Arrival", "Source", "read", "read_trace"]
 

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from kvpool import _internal
-from kvpool.integrations import _watch
+from kvpool.integrations._engine import settings
+from kvpool.integrations._engine.hooks import Hook, apply_hooks, warn_if_untested
+from kvpool.integrations._engine.watch import Watch
 from kvpool.integrations.sglang import _hooks, _limits
 from kvpool.integrations.sglang._books import Books
 
@@ -19,11 +21,11 @@ _PLUMBING = ("mem_cache/", "plugins/", "utils/", "managers/scheduler_components/
 
 def _install() -> None:
     """Runs in each of SGLang's processes. Only a scheduler's gets as far as `_attach`."""
-    if _watch.mode() == "off":
+    if settings.mode() == "off":
         return
-    _watch.warn_if_untested("sglang", _TESTED)
-    start = _watch.Hook("sglang.srt.managers.scheduler:Scheduler.__init__", "self", _start)
-    _watch.apply_hooks("SGLang", [start])
+    warn_if_untested("sglang", _TESTED)
+    start = Hook("sglang.srt.managers.scheduler:Scheduler.__init__", "self", _start)
+    apply_hooks("SGLang", [start])
 
 
 def _start(original: Callable[..., None], scheduler: Any, *args: Any, **kwargs: Any) -> None:
@@ -38,7 +40,7 @@ def _attach(scheduler: Any) -> None:
     _limits.require_supported(scheduler)
     for part in _PLUMBING:
         _internal.mark_library(os.path.join(sglang.__path__[0], "srt", part), True)
-    books = Books(scheduler, _watch.Watch("SGLang", _watch.mode()))
+    books = Books(scheduler, Watch("SGLang", settings.mode()))
     _hooks.apply(scheduler, books)
     pools = ", ".join(pool.name for pool in books.pools)
     logging.getLogger("kvpool").warning("kvpool is watching: %s", pools)

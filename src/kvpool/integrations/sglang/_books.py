@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvpool import CorruptionError, InFlightError, Lease, Owner, Pin, SlotPool, _internal
-from kvpool.integrations._watch import Watch, cannot_watch
+from kvpool.integrations._engine.hooks import cannot_watch
+from kvpool.integrations._engine.watch import Watch
 from kvpool.integrations.sglang._backlog import Backlog
 from kvpool.integrations.sglang._requests import Requests
 from kvpool.shadow import ShadowPool

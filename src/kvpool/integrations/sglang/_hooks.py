@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from kvpool.integrations._watch import Hook, apply_hooks
+from kvpool.integrations._engine.hooks import Hook, apply_hooks
 from kvpool.integrations.sglang._books import Books
 from kvpool.integrations.sglang._events import Events
 from kvpool.integrations.sglang._stages import Stages

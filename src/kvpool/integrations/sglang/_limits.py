@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kvpool.integrations._watch import cannot_watch
+from kvpool.integrations._engine.hooks import cannot_watch
 
 # A subclass can allocate in ways of its own, so these are matched exactly.
 _PLAIN = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")

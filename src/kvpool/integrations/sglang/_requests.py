@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from kvpool import Owner, Pin
-from kvpool.integrations._watch import Watch
+from kvpool.integrations._engine.watch import Watch
 from kvpool.integrations.sglang._backlog import Backlog
 
 _TREE = "radix tree"

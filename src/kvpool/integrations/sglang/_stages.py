@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kvpool import RankDivergenceError, _internal
-from kvpool._records import quoted
-from kvpool.integrations._watch import Watch
+from kvpool._util.text import quoted
+from kvpool.integrations._engine.watch import Watch
 
 Call = Callable[..., Any]
 

@@ -8,7 +8,7 @@ import torch
 from transformers import Cache
 
 from kvpool import KVLease, Owner, StateLease
-from kvpool._arguments import instance
+from kvpool._util.arguments import instance
 from kvpool.integrations.transformers import _calls, _images, _inputs, _stamps
 from kvpool.integrations.transformers._model import PagedModel
 from kvpool.integrations.transformers._pass import Pass, Row, checked_rows

@@ -4,7 +4,7 @@ import inspect
 import logging
 from typing import Any
 
-from kvpool.integrations._watch import Books
+from kvpool.integrations._engine.books import Books
 from kvpool.integrations.vllm import _contract, _metrics, _vllm
 
 _log = logging.getLogger("kvpool")
@@ -52,9 +52,7 @@ class Base(_vllm.Scheduler):  # type: ignore[misc]
         if plugins is not None and "kvpool" not in plugins:
             _log.warning("kvpool's metrics are missing from /metrics: add kvpool to VLLM_PLUGINS")
         if _vllm.envs.VLLM_USE_RUST_FRONTEND:
-            _log.warning(
-                "the Rust front end lacks kvpool's metrics: set KVPOOL_WATCH_DIR to get them"
-            )
+            _log.warning("the Rust front end lacks kvpool's metrics: set KVPOOL_WATCH_DIR")
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
         stats = super().make_stats(*args, **kwargs)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from kvpool import KVLease, KVPool, KVSpec, Ledger, PrefixCache, StateLease, _internal
+from kvpool import Blocks, KVLease, Ledger, PrefixCache, StateLease, _internal
 from kvpool.integrations.vllm import _vllm
 from kvpool.integrations.vllm._serve.keys import Key
 
@@ -59,10 +59,7 @@ class Groups:
         self.max_len: int = options["max_model_len"]
         self.lookahead: int = options["num_hash_lookahead_tokens"]
         # Block 0 is vLLM's null block, as it is kvpool's padding. A model with no KV has no other.
-        count = max(config.num_blocks - 1, 1)
-        self.blocks = KVPool(
-            ledger, KVSpec(1, 1, 1), pages=count, page_size=1, device="meta", name="blocks"
-        )
+        self.blocks = Blocks(ledger, max(config.num_blocks - 1, 1))
         self.all = [self._add(*each, options) for each in enumerate(config.kv_cache_groups)]
         self.states = [group for group in self.all if group.kind == STATE]
         self.rings = [group for group in self.all if group.kind == RING]
@@ -77,7 +74,12 @@ class Groups:
         self.cache: PrefixCache | None = None
         self.on_insert: Callable[[Any], None] | None = None  # told whose request it was
         if self.cached:
-            self.cache = _internal.cache_beside(tuple(g.pool for g in self.cached), self.page)
+            self.cache = PrefixCache(
+                *(group.pool for group in self.cached),
+                page_size=self.page,
+                lend_checkpoints=True,
+                replace_idle=True,
+            )
 
         kinds = {group.kind for group in self.cached}
         # Tokens between the windows or states that are kept. None: a page. 0: only where needed.
@@ -99,7 +101,7 @@ class Groups:
         is_cached = bool(options["enable_caching"]) and theirs.prefix_cacheable
         group, name = Group(place, kind, size, policy.params, is_cached), f"group {place} ({kind})"
         if kind in (STATE, RING):
-            group.pool = _internal.states_beside(self.blocks, name)
+            group.pool = self.blocks.state_pool(name)
             return group
         if kind != FULL:
             chunked = kind == CHUNKED
@@ -109,7 +111,8 @@ class Groups:
             rules = _vllm.ChunkedLocalAttentionManager if chunked else _vllm.SlidingWindowManager
             in_flight = options["max_in_flight_tokens"] or self.max_len
             group.most = rules.max_admission_blocks(policy, size, in_flight, self.max_len)
-        group.pool = _internal.pages_beside(self.blocks, name, size, group.window, kind == CHUNKED)
+        reads = {"chunk" if kind == CHUNKED else "window": group.window or None}
+        group.pool = self.blocks.kv_pool(name, page_size=size, **reads)
         return group
 
     def insert(
@@ -122,7 +125,7 @@ class Groups:
         states: Sequence[StateLease] | None,
         windows: Literal["last", "none"],
     ) -> None:
-        """The cache knows their ids up to `start`. `windows` is what to keep of them unless every page is."""
+        """The cache knows the ids up to `start`. `windows` applies unless every page is kept."""
         assert self.cache is not None
         kept = "all" if self.interval is None else windows
         self.cache.insert(

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from kvpool import Pin
-from kvpool.integrations._watch import Books
+from kvpool.integrations._engine.books import Books
 from kvpool.integrations.vllm import _vllm
 from kvpool.integrations.vllm._serve import keys, states
+from kvpool.integrations.vllm._serve.allocation import Allocation
 from kvpool.integrations.vllm._serve.events import RouterEvents
 from kvpool.integrations.vllm._serve.groups import Groups
-from kvpool.integrations.vllm._serve.holding import Holding
 from kvpool.integrations.vllm._serve.needs import Needs
 from kvpool.integrations.vllm._serve.pins import Pins
 from kvpool.integrations.vllm._serve.readings import Readings
@@ -21,8 +21,8 @@ _RUNNING = _vllm.RequestStatus.RUNNING
 
 
 class Manager(Readings):
-    """A request carries its key, and its latest `Holding` even after that has ended, so that a late
-    use or a second free is named with its story."""
+    """A request carries its key, and its latest `Allocation` even after that has ended, so that a
+    late use or a second free is named with its story."""
 
     def __init__(self, books: Books, kv_cache_config: Any, **options: Any) -> None:
         groups = Groups(books.ledger, kv_cache_config, options)
@@ -80,7 +80,7 @@ class Manager(Readings):
     ) -> Any:
         if admission or request.status is not _RUNNING:
             return self._admit(request, num_new_tokens, num_lookahead_tokens, **admission)
-        holding: Holding = request.kvpool_holding
+        holding: Allocation = request.kvpool_holding
         start = request.num_computed_tokens
         if start + num_new_tokens + num_lookahead_tokens <= holding.room:
             return self.empty_kv_cache_blocks
@@ -92,7 +92,7 @@ class Manager(Readings):
             holding.trim(processed)
         return self._grow(holding, start, start + num_new_tokens, num_lookahead_tokens)
 
-    def _grow(self, holding: Holding, start: int, end: int, lookahead: int) -> Tables | None:
+    def _grow(self, holding: Allocation, start: int, end: int, lookahead: int) -> Tables | None:
         request, states = holding.request, holding.states
         before, state_start = holding.widths, states.width if states else 0
         processed = start - request.num_in_flight_tokens
@@ -160,10 +160,10 @@ class Manager(Readings):
             self.pins.begin_transfer(holding, "load")
         return tables
 
-    def _open(self, request: Any, hit: int) -> Holding:
+    def _open(self, request: Any, hit: int) -> Allocation:
         groups, owner = self.groups, self._books.ledger.owner(request.request_id)
         key = None if groups.cache is None else self.key_of(request)
-        holding = request.kvpool_holding = Holding(groups, owner, request, key, hit)
+        holding = request.kvpool_holding = Allocation(groups, owner, request, key, hit)
         self.holdings[request.request_id] = holding
         matched: tuple[Any, ...] = ()
         if groups.cache is not None and key is not None:
@@ -178,7 +178,7 @@ class Manager(Readings):
         key = request.kvpool_key
         return any(at == hit and keys.agree(other, key, hit) for at, other in self._new_states)
 
-    def report_use(self, holding: Holding) -> None:
+    def report_use(self, holding: Allocation) -> None:
         """Of one that has been freed. Its spent lease names that."""
         with self._books.surviving():
             if holding.witness:
@@ -289,7 +289,7 @@ class Manager(Readings):
         return self._free(request, behind_a_step=True)
 
     def _free(self, request: Any, *, behind_a_step: bool) -> list[Pin]:
-        holding: Holding | None = vars(request).get("kvpool_holding")
+        holding: Allocation | None = vars(request).get("kvpool_holding")
         if holding is None or holding.request is None:
             if holding and holding.final and holding.witness:
                 holding.witness.release()  # the books name it

@@ -2,15 +2,15 @@
 
 from typing import Any, NamedTuple
 
+from kvpool.integrations.vllm._serve.allocation import Allocation
 from kvpool.integrations.vllm._serve.groups import Groups
-from kvpool.integrations.vllm._serve.holding import Holding
 from kvpool.integrations.vllm._serve.states import States
 
 
 class Needs(NamedTuple):
     groups: Groups
     request: Any
-    holding: Holding | None
+    holding: Allocation | None
     hit: int  # the tokens that a match will bring, if it holds nothing yet
     start: int  # where its next pass starts
 

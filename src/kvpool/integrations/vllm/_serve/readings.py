@@ -6,8 +6,8 @@ from typing import Any
 
 from kvpool import Probe
 from kvpool.integrations.vllm import _vllm
+from kvpool.integrations.vllm._serve.allocation import Allocation
 from kvpool.integrations.vllm._serve.groups import Groups
-from kvpool.integrations.vllm._serve.holding import Holding
 from kvpool.integrations.vllm._serve.keys import Key
 from kvpool.integrations.vllm._serve.needs import Needs
 from kvpool.integrations.vllm._serve.states import States
@@ -17,7 +17,7 @@ from kvpool.integrations.vllm._serve.tables import Ids, NoTables, Tables
 class Readings:
     def __init__(self, groups: Groups, kv_cache_config: Any, *, collect_stats: bool) -> None:
         self.groups, self.kv_cache_config = groups, kv_cache_config
-        self.holdings: dict[str, Holding] = {}
+        self.holdings: dict[str, Allocation] = {}
         self.reloads = Counter[int]()  # of each adapter's id
         self.enable_caching = groups.cache is not None
         self.prefix_cache_stats = _vllm.PrefixCacheStats() if collect_stats else None

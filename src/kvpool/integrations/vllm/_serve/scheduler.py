@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from kvpool import DoubleReleaseError, Ledger, _internal
-from kvpool._records import quoted
-from kvpool.integrations import _watch
+from kvpool._util.text import quoted
+from kvpool.integrations._engine import settings
+from kvpool.integrations._engine.books import Books
 from kvpool.integrations.vllm import _vllm
 from kvpool.integrations.vllm._base import Base
 from kvpool.integrations.vllm._serve import support
@@ -26,7 +27,7 @@ class Serving(Base):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         self.check_settings(vllm_config)
         # The books are the allocator, so KVPOOL_WATCH=0 has nothing to turn off.
-        self._books = _watch.Books("vLLM", _watch.mode(default="raise"))
+        self._books = Books("vLLM", settings.mode(default="raise"))
         self.ledger = self._books.ledger
         # vLLM has no setting for its manager, and connectors bind to it before this returns.
         module = _vllm.scheduler_module

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from kvpool.integrations.vllm._serve.holding import Holding
+from kvpool.integrations.vllm._serve.allocation import Allocation
 
 Ids = tuple[list[int], ...]  # for each group
 
@@ -20,7 +20,7 @@ class Tables:
     __slots__ = ("_holding", "_starts", "_state_start")
 
     def __init__(
-        self, holding: Holding, starts: list[int] | None = None, state_start: int = 0
+        self, holding: Allocation, starts: list[int] | None = None, state_start: int = 0
     ) -> None:
         self._holding, self._starts, self._state_start = holding, starts, state_start
 

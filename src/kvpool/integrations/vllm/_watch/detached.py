@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvpool import Pin
-from kvpool._records import plural
-from kvpool.integrations._watch import Watch
+from kvpool._util.text import plural
+from kvpool.integrations._engine.watch import Watch
 
 OUTSIDE = "(no request)"
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from kvpool import CorruptionError, Owner, _internal
-from kvpool._records import plural, quoted
-from kvpool.integrations._watch import Watch
+from kvpool._util.text import plural, quoted
+from kvpool.integrations._engine.watch import Watch
 from kvpool.integrations.vllm._watch.detached import OUTSIDE, Deferred, Outside, Part, ids_of
 from kvpool.integrations.vllm._watch.unscheduled import Unscheduled
 from kvpool.shadow import ShadowPool

@@ -3,8 +3,8 @@
 from typing import Any
 
 from kvpool import InFlightError, Pin, UseAfterReleaseError, _internal
-from kvpool._records import quoted
-from kvpool.integrations._watch import Watch
+from kvpool._util.text import quoted
+from kvpool.integrations._engine.watch import Watch
 from kvpool.integrations.vllm import _vllm
 from kvpool.integrations.vllm._watch.detached import OUTSIDE
 from kvpool.integrations.vllm._watch.references import Call, References

@@ -3,8 +3,9 @@
 from typing import Any
 
 from kvpool import Ledger
-from kvpool.integrations import _watch
-from kvpool.integrations._watch import Hook
+from kvpool.integrations._engine import settings
+from kvpool.integrations._engine.hooks import Hook, apply_hooks, cannot_watch
+from kvpool.integrations._engine.watch import Watch
 from kvpool.integrations.vllm import _contract
 from kvpool.integrations.vllm._base import Base
 from kvpool.integrations.vllm._watch.references import References
@@ -18,7 +19,7 @@ class Watching(Base):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         self.check_settings(vllm_config)
         super().__init__(vllm_config, *args, **kwargs)
-        mode = _watch.mode(default="raise")  # naming the class is the switch
+        mode = settings.mode(default="raise")  # naming the class is the switch
         if mode == "off":
             return
         manager = self.kv_cache_manager
@@ -26,9 +27,9 @@ class Watching(Base):
             group.block_pool is not manager.block_pool
             for group in manager.coordinator.single_type_managers
         ):
-            raise _watch.cannot_watch("vLLM", "it has more than one block pool, as with HiSparse")
+            raise cannot_watch("vLLM", "it has more than one block pool, as with HiSparse")
         # Whole stacks, as nearly every free comes through the same two lines of vLLM.
-        watch = _watch.Watch("vLLM", mode, stacks=True)
+        watch = Watch("vLLM", mode, stacks=True)
         references = References(watch, self)
         self.ledger, self._endings = watch.ledger, Endings(watch, self, references)
         roots = {
@@ -43,7 +44,7 @@ class Watching(Base):
             for target, around in _hooks(references, self._endings).items()
             if roots[target.partition(".")[0]] is not None
         ]
-        _watch.apply_hooks("vLLM", hooks, roots)
+        apply_hooks("vLLM", hooks, roots)
         references.adopt()
         self._report_to_front_end(watch)
 

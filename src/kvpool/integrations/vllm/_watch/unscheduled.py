@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from kvpool import UncommittedError, _internal
-from kvpool._records import quoted
-from kvpool.integrations._watch import Watch
+from kvpool._util.text import quoted
+from kvpool.integrations._engine.watch import Watch
 
 
 class Unscheduled:

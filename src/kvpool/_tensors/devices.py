@@ -7,9 +7,10 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 
+import numpy as np
 import torch
 
-from kvpool._records import Buffer
+from kvpool._books.records import Buffer
 
 CPU = -1  # the native side's number for the CPU
 
@@ -173,3 +174,7 @@ def indices(name: str, tensor: object, device: torch.device) -> torch.Tensor:
     if values.dim() != 1:
         raise ValueError(f"{name} must have one dimension, got the shape {list(values.shape)}")
     return (values if values.dtype == torch.int64 else values.long()).contiguous()
+
+
+def int64_tensor(data: bytearray) -> torch.Tensor:
+    return torch.from_numpy(np.frombuffer(data, np.int64))

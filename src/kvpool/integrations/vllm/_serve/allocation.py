@@ -13,7 +13,7 @@ from kvpool.integrations.vllm._serve.states import States
 _internal.mark_library(__file__, False)
 
 
-class Holding:
+class Allocation:
     """Its sequences always have whole pages. `published` tokens have been offered to the cache,
     and a later request could hit `reusable` of them."""
 

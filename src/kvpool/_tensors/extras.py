@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from kvpool import _devices, _kv_tensors
-from kvpool._specs import Extra, KVSpec
+from kvpool._tensors import devices, kv_tensors
+from kvpool._tensors.specs import Extra, KVSpec
 
 
 @dataclass
@@ -20,17 +20,18 @@ class Extras:
         """Each tensor's place among `planes`."""
         return {key: number for number, key in enumerate(self.tensors)}
 
-    def planes(self) -> list[_kv_tensors.Plane]:
-        described: list[_kv_tensors.Plane] = []
+    def planes(self) -> list[kv_tensors.Plane]:
+        described: list[kv_tensors.Plane] = []
         for (_, layer), tensor in self.tensors.items():
             size, page = tensor[0, 0].nbytes, tensor.stride(0) * tensor.itemsize
-            described.append((tensor.data_ptr(), page, size, size, 1, size, layer))
+            narrow = kv_tensors.is_narrow(tensor.dtype, size)
+            described.append((tensor.data_ptr(), page, size, size, 1, size, layer, narrow))
         return described
 
 
 def allocate(spec: KVSpec, pages: int, page_size: int, device: torch.device) -> Extras:
     blocks = [
-        _devices.zeros(
+        devices.zeros(
             (pages, page_size * sum(each.token_bytes for each in own)), torch.uint8, device
         )
         for own in _by_layer(spec).values()
@@ -52,7 +53,7 @@ def adopt(spec: KVSpec, given: object, pages: int, page_size: int, device: torch
         each.name: dict(
             zip(
                 each.layers,
-                _kv_tensors.one_each(repr(each.name), given[each.name], len(each.layers)),
+                kv_tensors.one_each(repr(each.name), given[each.name], len(each.layers)),
                 strict=True,
             )
         )
@@ -64,7 +65,7 @@ def adopt(spec: KVSpec, given: object, pages: int, page_size: int, device: torch
             tensor, shape = by_name[each.name][layer], (pages, page_size, *each.shape)
             if tensor.shape == (pages * page_size, *each.shape):
                 tensor = torch.unflatten(tensor, 0, (pages, page_size))
-            found.tensors[each.name, layer] = _kv_tensors.checked(
+            found.tensors[each.name, layer] = kv_tensors.checked(
                 f"{each.name!r} of layer {layer}", tensor, shape, each.dtype, device
             )
         if (joined := _joined([found.tensors[each.name, layer] for each in own])) is not None:
@@ -84,13 +85,13 @@ def _from_pages(
     spec: KVSpec, given: object, pages: int, page_size: int, device: torch.device
 ) -> Extras:
     layers, found = _by_layer(spec), Extras()
-    blocks = _kv_tensors.one_each("extra", given, len(layers))
+    blocks = kv_tensors.one_each("extra", given, len(layers))
     for (layer, own), block in zip(layers.items(), blocks, strict=True):
         size = page_size * sum(each.token_bytes for each in own)
         if block.dim() > 2 and block[:1].is_contiguous():
             block = block.flatten(1)
         name = f"the extra pages of layer {layer}"
-        block = found.pages[layer] = _kv_tensors.checked(
+        block = found.pages[layer] = kv_tensors.checked(
             name, block, (pages, size), torch.uint8, device
         )
         parts = block.split_with_sizes([page_size * each.token_bytes for each in own], 1)

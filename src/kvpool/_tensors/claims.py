@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 
 from kvpool import _native
-from kvpool._records import quoted
+from kvpool._util.text import quoted
 
 
-class Span(NamedTuple):
+class Region(NamedTuple):
     """`units` blocks of `size` bytes, `stride` apart."""
 
     device: str
@@ -26,7 +26,7 @@ class Span(NamedTuple):
     def stop(self) -> int:
         return self.start + (self.units - 1) * self.stride + self.size
 
-    def meets(self, later: "Span") -> bool:
+    def meets(self, later: "Region") -> bool:
         """Whether it shares a byte with one that starts inside it."""
         period = math.gcd(self.stride, later.stride)
         if self.size <= (later.start - self.start) % period <= period - later.size:
@@ -39,7 +39,7 @@ class Span(NamedTuple):
 
 
 # A pool's claim lasts as long as the pool, which its leases and their owners keep alive.
-_claims: weakref.WeakKeyDictionary[_native.Pool, list[Span]] = weakref.WeakKeyDictionary()
+_claims: weakref.WeakKeyDictionary[_native.Pool, list[Region]] = weakref.WeakKeyDictionary()
 
 
 def claim(pool: _native.Pool, tensors: Iterable[torch.Tensor]) -> None:
@@ -67,19 +67,19 @@ def pools_of(ledger: _native.Ledger) -> list[_native.Pool]:
     return [pool for pool in pools if pool is not None and _native.ledger_of(pool) is ledger]
 
 
-def _rivals(ledger: _native.Ledger, spans: list[Span]) -> list[str]:
+def _rivals(ledger: _native.Ledger, spans: list[Region]) -> list[str]:
     return [quoted(pool.name) for pool in pools_of(ledger) if _overlap(spans + _claims[pool])]
 
 
-def _spans(tensors: Iterable[torch.Tensor]) -> list[Span]:
+def _spans(tensors: Iterable[torch.Tensor]) -> list[Region]:
     return [
-        Span(str(t.device), t.data_ptr(), t.stride(0) * t.itemsize, t[0].nbytes, len(t))
+        Region(str(t.device), t.data_ptr(), t.stride(0) * t.itemsize, t[0].nbytes, len(t))
         for t in tensors
         if not t.is_meta and t.numel()
     ]
 
 
-def _overlap(spans: list[Span]) -> bool:
+def _overlap(spans: list[Region]) -> bool:
     spans = sorted(spans)
     for index, span in enumerate(spans):
         for later in spans[index + 1 :]:

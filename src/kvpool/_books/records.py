@@ -1,8 +1,10 @@
-"""The plain values that the ledger and its pools report, and how they are put into words."""
+"""The plain values that the ledger and its pools report."""
 
 import os
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
+
+from kvpool._util.text import plural, printable, quoted
 
 
 class Usage(NamedTuple):
@@ -107,8 +109,15 @@ class Holder(NamedTuple):
         if self.owners:
             others = len(self.owners) - 1
             who += f" on {quoted(self.owners[0])}{f' and {others} more' if others else ''}"
-        what = ", ".join(map(str, self.holdings)) or "nothing"
-        return f"{who} has held {what} for {self.age:.1f} s, since {self.site}"
+        alike: dict[tuple[str, str], list[int]] = {}
+        for holding in self.holdings:
+            alike.setdefault((holding.pool, holding.unit), []).append(holding.amount)
+        what = ", ".join(
+            f"{plural(sum(amounts), unit)} of {quoted(pool)}"
+            + (f" in {len(amounts)} leases" if len(amounts) > 1 else "")
+            for (pool, unit), amounts in alike.items()
+        )
+        return f"{who} has held {what or 'nothing'} for {self.age:.1f} s, since {self.site}"
 
 
 class Event(NamedTuple):
@@ -123,26 +132,5 @@ class Event(NamedTuple):
     site: CallSite
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def format_bytes(count: int) -> str:
-    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
-        if count >= 1024**power:
-            return f"{count / 1024**power:,.1f} {unit}"
-    return f"{count} B"
-
-
-def quoted(name: str | int) -> str:
-    """An id or a label, which is a user's text, made safe for a terminal."""
-    return str(name) if isinstance(name, int) else f'"{printable(name)}"'
-
-
-def printable(text: str) -> str:
-    return safe(text[:200]) + ("..." if len(text) > 200 else "")
-
-
-def safe(text: str) -> str:
-    """Spells out what would steer a terminal, reorder a line or fail to encode."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+for _public in Buffer, CacheEvent, CallSite, Holder, Holding, Probe, Usage:
+    _public.__module__ = "kvpool"

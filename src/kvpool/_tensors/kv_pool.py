@@ -6,16 +6,17 @@ from typing import Any, Self
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from kvpool import _claims, _compiling, _devices, _extras, _kv_rows, _kv_tensors, _native
-from kvpool._arguments import instance, whole_number
-from kvpool._compiling import eager
-from kvpool._kv_tensors import Layer, Layout
+from kvpool import _native
+from kvpool._books.records import Buffer
 from kvpool._native import KVLease, Ledger
-from kvpool._records import Buffer
-from kvpool._specs import KVSpec
+from kvpool._tensors import claims, compiling, devices, extras, kv_rows, kv_tensors
+from kvpool._tensors.compiling import eager
+from kvpool._tensors.kv_tensors import Layer, Layout
+from kvpool._tensors.specs import KVSpec
+from kvpool._util.arguments import instance, whole_number
 
 
-class KVPool(_native.KVPool):
+class KVPool(_native.KVPoolBase):
     """Pages of keys and values, or of MLA latents. Page 0 is padding, on top of `pages`."""
 
     __module__ = "kvpool"
@@ -39,9 +40,9 @@ class KVPool(_native.KVPool):
             raise TypeError("a pool cannot be initialised twice")
         page_size = _check_common(ledger, spec, page_size, name)
         pages = whole_number("pages", pages, most=_native.MAX_UNITS)
-        _kv_tensors.check_layout(layout)
-        layers = _kv_tensors.allocate(spec, pages, page_size, layout, _devices.resolve(device))
-        extra = _extras.allocate(spec, pages + 1, page_size, layers[0][0].device)
+        kv_tensors.check_layout(layout)
+        layers = kv_tensors.allocate(spec, pages, page_size, layout, devices.resolve(device))
+        extra = extras.allocate(spec, pages + 1, page_size, layers[0][0].device)
         self._manage(ledger, spec, layers, extra, page_size, layout, name, adopted=False)
 
     @classmethod
@@ -66,13 +67,13 @@ class KVPool(_native.KVPool):
         """
         page_size = _check_common(ledger, spec, page_size, name)
         if layout is not None:
-            _kv_tensors.check_layout(layout)
-        layers, layout = _kv_tensors.adopt(spec, tensors, page_size, layout)  # type: ignore[arg-type]
-        _devices.resolve(layers[0][0].device)
-        extras = _extras.adopt(spec, extra, len(layers[0][0]), page_size, layers[0][0].device)
-        _claims.require_unclaimed(ledger, _blocks(layers, extras))
+            kv_tensors.check_layout(layout)
+        layers, layout = kv_tensors.adopt(spec, tensors, page_size, layout)  # type: ignore[arg-type]
+        devices.resolve(layers[0][0].device)
+        adopted = extras.adopt(spec, extra, len(layers[0][0]), page_size, layers[0][0].device)
+        claims.require_unclaimed(ledger, _blocks(layers, adopted))
         pool = cls.__new__(cls)
-        pool._manage(ledger, spec, layers, extras, page_size, layout, name, adopted=True)
+        pool._manage(ledger, spec, layers, adopted, page_size, layout, name, adopted=True)
         return pool
 
     def _manage(
@@ -80,18 +81,18 @@ class KVPool(_native.KVPool):
         ledger: Ledger,
         spec: KVSpec,
         layers: list[Layer],
-        extra: _extras.Extras,
+        extra: extras.Extras,
         page_size: int,
         layout: Layout,
         name: str,
         *,
         adopted: bool,
     ) -> None:
-        _kv_tensors.warn_if_past_int32(layers)
+        kv_tensors.warn_if_past_int32(layers)
         device, pages = layers[0][0].device, len(layers[0][0]) - 1
         tensors = [*(tensor for layer in layers for tensor in layer), *extra.tensors.values()]
-        planes = _kv_tensors.planes(layers, layout) + extra.planes()
-        memory = _devices.memory(device, planes, tensors)
+        planes = kv_tensors.planes(layers, layout) + extra.planes()
+        memory = devices.memory(device, planes, tensors)
         page_bytes = page_size * spec.bytes_per_token
         super().__init__(ledger, name, pages, page_size, spec.window or 0, page_bytes, memory)
         self._spec, self._layers, self._page_size = spec, layers, page_size
@@ -104,9 +105,9 @@ class KVPool(_native.KVPool):
         }
         traced.update(((None, index), pages) for index, pages in extra.pages.items())
         traced.update(extra.tensors.items())
-        self._parts = _compiling.parts(traced)
-        _kv_rows.register(self, tensors)
-        _claims.claim(self, _blocks(layers, extra))
+        self._parts = compiling.parts(traced)
+        kv_rows.register(self, tensors)
+        claims.claim(self, _blocks(layers, extra))
 
     @property
     def spec(self) -> KVSpec:
@@ -162,7 +163,7 @@ class KVPool(_native.KVPool):
             planes = [self._parts[name, layer].to_write()]
             torch.ops.kvpool.write_extra(planes, locations, [values], 1, plane.dtype)
         else:
-            _kv_rows.write_extra(self, (name, layer), locations, values)
+            kv_rows.write_extra(self, (name, layer), locations, values)
 
     def write(
         self, layer: int, locations: torch.Tensor, k: torch.Tensor, v: torch.Tensor | None = None
@@ -183,7 +184,7 @@ class KVPool(_native.KVPool):
             ]
             torch.ops.kvpool.write(planes, locations, rows, page_axis, self._spec.dtype)
         else:
-            _kv_rows.write(self, layer * len(rows), locations, rows)
+            kv_rows.write(self, layer * len(rows), locations, rows)
 
     @eager
     def read(self, layer: int, seq: KVLease) -> tuple[torch.Tensor, Any]:
@@ -196,7 +197,7 @@ class KVPool(_native.KVPool):
             locations.new_empty((len(locations), spec.heads, dim), dtype=spec.dtype)
             for dim in spec._dims
         ]
-        _kv_rows.copy(self, False, self._layer(layer) * len(rows), locations, rows)
+        kv_rows.copy(self, False, self._layer(layer) * len(rows), locations, rows)
         return (rows[0].squeeze(1), None) if spec.is_mla else (rows[0], rows[1])
 
     @eager
@@ -213,12 +214,12 @@ class KVPool(_native.KVPool):
         """Where each layer's "keys" and "values", or "latent", and its extras lie in memory."""
         found = []
         for index, layer in enumerate(self._layers):
-            blocks = _kv_tensors.blocks(layer)
+            blocks = kv_tensors.blocks(layer)
             pair = ["keys", "values"] if blocks[1:] else ["keys_and_values"]
             names = ["latent"] if self._spec.is_mla else pair
             found += [(name, index, block) for name, block in zip(names, blocks, strict=True)]
         found += [(*key, tensor) for key, tensor in self._extra.tensors.items()]
-        return _devices.buffers(found)
+        return devices.buffers(found)
 
     def _gather(self, locations: torch.Tensor) -> torch.Tensor:
         """These tokens in all layers, as `[tokens, bytes_per_token]`, whatever the layout."""
@@ -249,11 +250,11 @@ class KVPool(_native.KVPool):
         return torch.empty(count, dtype=torch.int64, device=self._device)
 
     def _locations(self, name: str, locations: torch.Tensor) -> torch.Tensor:
-        return _devices.indices(name, locations, self._device)
+        return devices.indices(name, locations, self._device)
 
 
-def _blocks(layers: list[Layer], extra: _extras.Extras) -> list[torch.Tensor]:
-    blocks = [block for layer in layers for block in _kv_tensors.blocks(layer)]
+def _blocks(layers: list[Layer], extra: extras.Extras) -> list[torch.Tensor]:
+    blocks = [block for layer in layers for block in kv_tensors.blocks(layer)]
     return [*blocks, *extra.tensors.values()]
 
 

@@ -5,15 +5,16 @@ from typing import Any, Self
 
 import torch
 
-from kvpool import _claims, _devices, _kv_tensors, _native
-from kvpool._arguments import instance, whole_number
-from kvpool._compiling import eager
+from kvpool import _native
+from kvpool._books.records import Buffer
 from kvpool._native import Ledger, StateLease
-from kvpool._records import Buffer
-from kvpool._specs import StateSpec
+from kvpool._tensors import claims, devices, kv_tensors
+from kvpool._tensors.compiling import eager
+from kvpool._tensors.specs import StateSpec
+from kvpool._util.arguments import instance, whole_number
 
 
-class StatePool(_native.StatePool):
+class StatePool(_native.StatePoolBase):
     """Mamba or linear-attention state, a slot a request. Slot 0 is padding, on top of `slots`."""
 
     __module__ = "kvpool"
@@ -34,9 +35,9 @@ class StatePool(_native.StatePool):
             raise TypeError("a pool cannot be initialised twice")
         _check_common(ledger, spec, name)
         slots = whole_number("slots", slots, most=_native.MAX_UNITS)
-        device = _devices.resolve(device)
+        device = devices.resolve(device)
         stacked = {
-            key: _devices.zeros((spec.layers, slots + 1, *shape), dtype, device)
+            key: devices.zeros((spec.layers, slots + 1, *shape), dtype, device)
             for key, (shape, dtype) in spec.tensors.items()
         }
         self._manage(ledger, spec, {key: list(each) for key, each in stacked.items()}, name)
@@ -56,20 +57,20 @@ class StatePool(_native.StatePool):
                 f"tensors must have the spec's {list(spec.tensors)}, got {list(tensors)}"
             )
         layers = {
-            key: _kv_tensors.one_each(repr(key), tensors[key], spec.layers) for key in spec.tensors
+            key: kv_tensors.one_each(repr(key), tensors[key], spec.layers) for key in spec.tensors
         }
         first = next(iter(layers.values()))[0]
         if (slots := len(first) if first.dim() else 0) < 2:
             raise ValueError(f"tensors must have slot 0, for padding, and one more, got {slots}")
-        device = _devices.resolve(first.device)
+        device = devices.resolve(first.device)
         for key, (shape, dtype) in spec.tensors.items():
             layers[key] = [
-                _kv_tensors.checked(
+                kv_tensors.checked(
                     f"{key!r} of layer {index}", tensor, (slots, *shape), dtype, device
                 )
                 for index, tensor in enumerate(layers[key])
             ]
-        _claims.require_unclaimed(ledger, (tensor for each in layers.values() for tensor in each))
+        claims.require_unclaimed(ledger, (tensor for each in layers.values() for tensor in each))
         pool = cls.__new__(cls)
         pool._manage(ledger, spec, layers, name)
         return pool
@@ -79,12 +80,12 @@ class StatePool(_native.StatePool):
     ) -> None:
         tensors = [tensor for each in layers.values() for tensor in each]
         planes = [_plane(*layer) for each in layers.values() for layer in enumerate(each)]
-        memory = _devices.memory(tensors[0].device, planes, tensors)
+        memory = devices.memory(tensors[0].device, planes, tensors)
         super().__init__(ledger, name, len(tensors[0]) - 1, spec.bytes_per_slot, memory)
         self._spec, self._device, self._layers = spec, tensors[0].device, layers
         with torch.inference_mode(False):
             self._tensors = {key: _stacked(each) for key, each in layers.items()}
-        _claims.claim(self, tensors)
+        claims.claim(self, tensors)
 
     @property
     def spec(self) -> StateSpec:
@@ -118,7 +119,7 @@ class StatePool(_native.StatePool):
     @eager
     def buffers(self) -> list[Buffer]:
         """Where each layer of each tensor lies in memory."""
-        return _devices.buffers(
+        return devices.buffers(
             (name, index, layer)
             for name, layers in self._layers.items()
             for index, layer in enumerate(layers)
@@ -128,7 +129,7 @@ class StatePool(_native.StatePool):
 def _plane(index: int, layer: torch.Tensor) -> tuple[int, ...]:
     """To the kernels a slot is a page of one token with one head."""
     size = layer[0].nbytes
-    return layer.data_ptr(), layer.stride(0) * layer.itemsize, size, size, 1, size, index
+    return layer.data_ptr(), layer.stride(0) * layer.itemsize, size, size, 1, size, index, False
 
 
 def _stacked(layers: list[torch.Tensor]) -> torch.Tensor | None:

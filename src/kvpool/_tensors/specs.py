@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvpool._arguments import whole_number
+from kvpool._util.arguments import whole_number
 
 _MAX_LAYERS = 1 << 16
 _MAX_DIM = (1 << 31) - 1
@@ -163,3 +163,6 @@ def _extra(name: object, entry: object, layers: int) -> tuple[Any, ...]:
             some = [tuple(sorted(chosen))] if len(chosen) < layers else []
             return *_tensor("extra", name, (shape, dtype)), *some
     return _tensor("extra", name, entry)
+
+
+KVSpec.__module__ = StateSpec.__module__ = "kvpool"

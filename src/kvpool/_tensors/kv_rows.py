@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from kvpool import _devices
-from kvpool._compiling import eager
+from kvpool._tensors import devices
+from kvpool._tensors.compiling import eager
 
 Pool = Any  # a KVPool, which is built on this module
 Place = tuple[int, int]
@@ -40,7 +40,7 @@ def copy(
 @eager
 def write(pool: Pool, first_plane: int, locations: torch.Tensor, given: list[torch.Tensor]) -> None:
     spec, device = pool._spec, pool._device
-    locations = _devices.indices("locations", locations, device)
+    locations = devices.indices("locations", locations, device)
     tokens = locations.shape[0]
     parts = zip("kv", given, spec._dims, strict=False)
     rows = [
@@ -55,7 +55,7 @@ def write_extra(
     pool: Pool, key: tuple[str, int], locations: torch.Tensor, values: torch.Tensor
 ) -> None:
     plane = pool._extra.tensors[key]
-    locations = _devices.indices("locations", locations, pool._device)
+    locations = devices.indices("locations", locations, pool._device)
     values = _values(plane, len(locations), values)
     rows = values.contiguous().view(len(values), 1, math.prod(plane.shape[2:]))
     number = len(pool._layers) * len(pool._spec._dims) + pool._extra.numbers[key]
@@ -63,7 +63,7 @@ def write_extra(
 
 
 def _values(plane: torch.Tensor, tokens: int, values: torch.Tensor) -> torch.Tensor:
-    values, shape = _devices.dense("values", values, plane.device), (tokens, *plane.shape[2:])
+    values, shape = devices.dense("values", values, plane.device), (tokens, *plane.shape[2:])
     if values.shape != shape or values.dtype != plane.dtype:
         raise ValueError(
             f"values must be {list(shape)} of {plane.dtype}, "
@@ -80,7 +80,7 @@ def _rows(
     shape: tuple[int, int, int],
     is_mla: bool,
 ) -> torch.Tensor:
-    rows = _devices.dense(name, rows, device)
+    rows = devices.dense(name, rows, device)
     if rows.dtype != dtype:
         raise ValueError(f"{name} must have the pool's dtype, {dtype}, got {rows.dtype}")
     if is_mla and rows.shape == shape[::2]:
@@ -126,7 +126,7 @@ def _write_to_copies(
 ) -> None:
     """For a back end that cannot work in place. It refuses what the pool's own write does."""
     device, (pages, page_size) = planes[0].device, planes[0].shape[:2]
-    locations = _devices.indices("locations", locations, device)
+    locations = devices.indices("locations", locations, device)
     tokens, is_mla = len(locations), planes[0].dim() == 3
     if is_extra:
         rows = [_values(planes[0], tokens, rows[0])]

@@ -4,8 +4,9 @@ import sys
 import warnings
 from typing import Any
 
+from kvpool._books.records import CallSite, Holder
 from kvpool._native import Orphans, Pool, holders_of, unit_of
-from kvpool._records import CallSite, Holder, plural, quoted
+from kvpool._util.text import plural, quoted
 
 
 class KVPoolError(Exception):
@@ -90,11 +91,11 @@ class OwnershipError(KVPoolError):
 
 
 class DoubleReleaseError(OwnershipError):
-    """A token that was already spent was released."""
+    """A lease or pin that was already spent was released."""
 
 
 class UseAfterReleaseError(OwnershipError):
-    """A spent token was used, or an ended owner acquired or was pinned."""
+    """A spent lease was used, or an ended owner acquired or was pinned."""
 
 
 class OrphanError(OwnershipError):

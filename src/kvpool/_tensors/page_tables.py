@@ -5,11 +5,12 @@ from typing import Literal
 
 import torch
 
-from kvpool import _devices, _native
-from kvpool._arguments import instance, whole_number
-from kvpool._compiling import eager
-from kvpool._kv_pool import KVPool
+from kvpool import _native
 from kvpool._native import KVLease
+from kvpool._tensors import devices
+from kvpool._tensors.compiling import eager
+from kvpool._tensors.kv_pool import KVPool
+from kvpool._util.arguments import instance, whole_number
 
 _INT32_MAX = (1 << 31) - 1
 _MOST_VIEWS = 4096
@@ -80,11 +81,11 @@ class PageTables:
             raise ValueError(f'format="tokens" needs at most 2**31 locations, got a pool of {end}')
 
         def ints(*shape: int, on: torch.device = device) -> torch.Tensor:
-            return _devices.zeros(shape, torch.int32, on)
+            return devices.zeros(shape, torch.int32, on)
 
         buffers = {
             "homes": ints(rows + 1, width),
-            "locations": _devices.zeros([tokens], torch.int64, device),
+            "locations": devices.zeros([tokens], torch.int64, device),
             "lengths": ints(rows),
             "query_offsets": ints(rows + 1),
         }
@@ -102,7 +103,7 @@ class PageTables:
         else:
             buffers["block_table"] = ints(rows, width)
         addresses = [buffers[name].data_ptr() if name in buffers else 0 for name in _NATIVE_ORDER]
-        storages = _devices.storages(buffers.values())
+        storages = devices.storages(buffers.values())
         self._tables = _native.Tables(
             kv, rows, max_len, tokens, _FORMATS.index(format), addresses, storages
         )
@@ -129,7 +130,7 @@ class PageTables:
                 raise ValueError(
                     f'format="{self._format}" needs lengths on the host: give starts as a list'
                 )
-            starts = _devices.indices("starts", starts, self._device)
+            starts = devices.indices("starts", starts, self._device)
             sizes = self._tables.fill(seqs, new, pad_to, None, starts.data_ptr(), len(starts))
         else:
             sizes = self._tables.fill(seqs, new, pad_to, starts, 0, -1)

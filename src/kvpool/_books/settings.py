@@ -2,7 +2,7 @@
 
 import os
 
-from kvpool._arguments import whole_number
+from kvpool._util.arguments import whole_number
 
 ON, OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 _DEFAULT_BUDGET = 8 << 20

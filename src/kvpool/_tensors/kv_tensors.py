@@ -6,9 +6,9 @@ from typing import Literal
 
 import torch
 
-from kvpool import _devices
-from kvpool._arguments import instance
-from kvpool._specs import KVSpec
+from kvpool._tensors import devices
+from kvpool._tensors.specs import KVSpec
+from kvpool._util.arguments import instance
 
 Layout = Literal["NHD", "HND"]
 Layer = tuple[torch.Tensor, ...]  # (keys, values), or (latent,)
@@ -31,7 +31,7 @@ def allocate(
 ) -> list[Layer]:
     shapes = [(pages + 1, *page_shape(spec, page_size, dim, layout)) for dim in spec._dims]
     # One block for all layers, so that a pool too large for the machine fails at once.
-    blocks = [_devices.zeros((spec.layers, *shape), spec.dtype, device) for shape in shapes]
+    blocks = [devices.zeros((spec.layers, *shape), spec.dtype, device) for shape in shapes]
     with torch.inference_mode(False):
         return [tuple(block[layer] for block in blocks) for layer in range(spec.layers)]
 
@@ -199,10 +199,15 @@ def planes(layers: list[Layer], layout: Layout) -> list[Plane]:
             tensor = tensor.transpose(1, 2)
         page, token, head, _ = (stride * tensor.itemsize for stride in tensor.stride())
         heads, dim = tensor.shape[2:]
-        described.append(
-            (tensor.data_ptr(), page, token, head, heads, dim * tensor.itemsize, index)
-        )
+        size = dim * tensor.itemsize
+        narrow = is_narrow(tensor.dtype, heads * size)
+        described.append((tensor.data_ptr(), page, token, head, heads, size, index, narrow))
     return described
+
+
+def is_narrow(dtype: torch.dtype, token_bytes: int) -> bool:
+    """Whether a token that was written may well equal strict mode's filling of new pages."""
+    return token_bytes < 16 and dtype.itemsize <= 2 and dtype != torch.bfloat16
 
 
 def warn_if_past_int32(layers: list[Layer]) -> None:

@@ -8,10 +8,11 @@ import weakref
 from collections import Counter, deque
 from typing import TYPE_CHECKING, NamedTuple
 
-from kvpool._records import CallSite, Event, plural
+from kvpool._books.records import CallSite, Event
+from kvpool._util.text import plural
 
 if TYPE_CHECKING:
-    from kvpool._errors import OwnershipError
+    from kvpool._books.errors import OwnershipError
     from kvpool._native import Ledger
 
 _KEPT = 16  # of the first violations, and of the latest

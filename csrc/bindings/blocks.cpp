@@ -1,0 +1,103 @@
+// One range of block numbers, and the pools that draw on it.
+#include "bindings/classes.h"
+#include "bindings/convert.h"
+#include "bindings/pools.h"
+
+namespace kvpool::bindings {
+namespace {
+
+struct BlocksHandle : PoolHandle {
+  using PoolHandle::PoolHandle;
+};
+
+template <core::Kind>
+struct BlockPoolHandle : UnitPoolHandle {
+  using UnitPoolHandle::UnitPoolHandle;
+
+  nb::object blocks;  // reports show them for as long as a pool of theirs lives
+
+  int traverse(visitproc visit, void* arg) {
+    KVPOOL_VISIT(blocks);
+    return Member::traverse(visit, arg);
+  }
+};
+using PagesHandle = BlockPoolHandle<core::Kind::kv>;
+using StatesHandle = BlockPoolHandle<core::Kind::state>;
+
+void init(nb::pointer_and_handle<BlocksHandle> self, nb::handle ledger_object, nb::handle count,
+          nb::handle name) {
+  LedgerHandle& ledger = to_ledger(ledger_object);
+  std::string text = to_text(name, "name");
+  int64_t blocks = to_int(count, "count");
+  require_blank(self.h);
+  new (self.p) BlocksHandle(ledger, ledger.books.add<core::Blocks>(text, blocks), self.h);
+}
+
+template <class Handle>
+nb::object add_pool(nb::pointer_and_handle<BlocksHandle> blocks, core::PoolShape shape) {
+  LedgerHandle& ledger = blocks.p->ledger;
+  shape.blocks = static_cast<core::Blocks*>(blocks.p->pool);
+  shape.capacity = shape.blocks->stock.capacity;
+  return make<Handle>(nb::type<Handle>(), [&](Handle* at, nb::handle self) {
+    new (at) Handle(ledger, ledger.add_pool(std::move(shape), {}), self);
+    at->blocks = nb::borrow(blocks.h);
+  });
+}
+
+nb::object kv_pool(nb::pointer_and_handle<BlocksHandle> self, nb::handle name, nb::handle page_size,
+                   nb::handle window, nb::handle chunk) {
+  if (!window.is_none() && !chunk.is_none()) core::bad_argument("give window or chunk, not both");
+  core::PoolShape shape{.name = to_text(name, "name"),
+                        .page_size = to_int(page_size, "page_size"),
+                        .chunked = !chunk.is_none()};
+  const char* which = shape.chunked ? "chunk" : "window";
+  if (nb::handle tokens = shape.chunked ? chunk : window; !tokens.is_none())
+    shape.window = core::within(which, to_int(tokens, which), 1, core::kMaxCount);
+  return add_pool<PagesHandle>(self, std::move(shape));
+}
+
+}  // namespace
+
+void bind_blocks(nb::module_& module) {
+  nb::class_<PagesHandle, UnitPoolHandle>(module, "BlockKVPool",
+                                          "Pages that are blocks of a Blocks.",
+                                          collected<PagesHandle, false>(), nb::is_final())
+      .def_prop_ro("page_size", [](PagesHandle& self) { return self.units().page_size; })
+      .def(
+          "alloc",
+          [](PagesHandle& self, nb::handle owner, nb::handle tokens) {
+            return alloc(self, owner, to_int(tokens, "tokens"), false);
+          },
+          "owner"_any, "tokens"_any, "def alloc(self, owner: Owner, tokens: int) -> KVLease"_sig,
+          "A sequence with room for `tokens`.");
+
+  nb::class_<StatesHandle, UnitPoolHandle>(module, "BlockStatePool",
+                                           "States that are blocks of a Blocks.",
+                                           collected<StatesHandle, false>(), nb::is_final())
+      .def(
+          "alloc", [](StatesHandle& self, nb::handle owner) { return alloc(self, owner, 0, true); },
+          "owner"_any, "def alloc(self, owner: Owner) -> StateLease"_sig,
+          "A state that has consumed no token.");
+
+  nb::class_<BlocksHandle, PoolHandle>(
+      module, "Blocks", "Block numbers from 1 to `count`, for several pools to draw on.",
+      collected<PoolHandle>())
+      .def("__init__", init, "ledger"_a, "count"_any, nb::kw_only(), "name"_any = "blocks",
+           "def __init__(self, ledger: Ledger, count: int, *, name: str = 'blocks') -> None"_sig)
+      .def(
+          "kv_pool", kv_pool, "name"_any, nb::kw_only(), "page_size"_any, "window"_a = nb::none(),
+          "chunk"_a = nb::none(),
+          "def kv_pool(self, name: str, *, page_size: int, window: int | None = None, chunk: int | None = None) -> BlockKVPool"_sig,
+          "A pool whose pages are a block each. A pass reads `window` earlier tokens, or those of "
+          "its `chunk`, or by default all.")
+      .def(
+          "state_pool",
+          [](nb::pointer_and_handle<BlocksHandle> self, nb::handle name) {
+            return add_pool<StatesHandle>(
+                self, {.name = to_text(name, "name"), .kind = core::Kind::state});
+          },
+          "name"_any, "def state_pool(self, name: str) -> BlockStatePool"_sig,
+          "A pool whose states are a block each.");
+}
+
+}  // namespace kvpool::bindings

@@ -1,0 +1,1 @@
+"""The pools' tensors, and all else of the core that needs torch."""

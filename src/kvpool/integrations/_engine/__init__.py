@@ -1,0 +1,1 @@
+"""What the adapters for vLLM and SGLang share."""

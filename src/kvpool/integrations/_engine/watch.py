@@ -1,0 +1,62 @@
+"""The owners of an engine that has its own allocator."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from kvpool import Owner
+from kvpool.integrations._engine.books import Books
+from kvpool.integrations._engine.settings import Mode
+
+
+class Watch(Books):
+    """For an engine with its own allocator: an owner for each request id that holds something."""
+
+    def __init__(self, engine: str, mode: Mode, *, stacks: bool | None = None) -> None:
+        super().__init__(engine, mode, stacks=stacks)
+        self.owners: dict[str, Owner] = {}
+        self._absent: dict[str, int] = {}  # for how many steps each has not been listed
+        self.leaked: list[Owner] = []
+
+    def owner(self, id: str) -> Owner:
+        """Opened on first use. While a leak keeps an id, its next user is `id#2`."""
+        owner = self.owners.get(id)
+        if owner is None:
+            taken = {leak.id for leak in self.leaked}
+            names = itertools.chain([id], (f"{id}#{n}" for n in itertools.count(2)))
+            name = next(n for n in names if n not in taken and n not in self.owners)
+            owner = self.owners[id] = self.ledger.owner(name)
+        return owner
+
+    def finish(self, id: str) -> None:
+        """The request must hold nothing by now: `OrphanError` if it does."""
+        self._absent.pop(id, None)
+        if (owner := self.owners.pop(id, None)) is None:
+            return
+        if owner.leases:
+            self.leaked.append(owner)
+        owner.close()
+
+    def step(self, live: Iterable[str], *, grace: int = 0) -> None:
+        """Once a step, with every id that may hold something. The rest are finished, those that
+        still hold something only after `grace` more steps."""
+        absent = self.owners.keys() - live
+        self._absent = {id: self._absent.get(id, 0) + 1 for id in sorted(absent)}
+        for id, steps in list(self._absent.items()):
+            if steps > grace or not self.owners[id].leases:
+                self.finish(id)
+        self.check()
+
+    def check(self, ended: Sequence[Owner] = (), *, grace: int = 1) -> None:
+        """`ended` are finished requests that the engine still lists: zombies, after `grace`."""
+        # A leak was logged once. Listing it keeps the check from saying so at every step.
+        logged = [leak for leak in self.leaked if not leak.ended] if self.logging else []
+        if logged or ended:
+            self.ledger.check([*self.owners.values(), *logged, *ended], grace=grace)
+        else:
+            self.ledger.check()
+        self.export_if_due()
+
+    def close(self) -> None:
+        self.end([*self.owners.values(), *self.leaked])
+        self.owners.clear()
+        self.leaked.clear()

@@ -17,6 +17,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from tools.engines.sglang.rig import scenarios
+from tools.engines.sglang.rig.serve import fork_only
+
 FORK = multiprocessing.get_context("fork")
 MODES = {
     "stock": {},
@@ -24,20 +27,6 @@ MODES = {
     "KVPOOL_WATCH=1": {"KVPOOL_WATCH": "1"},
     "SGLANG_CHECK_KV_PAGE_INVARIANTS=1": {"SGLANG_CHECK_KV_PAGE_INVARIANTS": "1"},
 }
-
-
-def save_model(folder: str) -> None:
-    import transformers
-
-    config = transformers.LlamaConfig(
-        vocab_size=1024,
-        hidden_size=32,
-        intermediate_size=32,
-        num_hidden_layers=1,
-        num_attention_heads=1,
-        max_position_embeddings=4096,
-    )
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
 class Turns:
@@ -80,8 +69,7 @@ def serve(options: argparse.Namespace, page_size: int, out: Path, turns: Turns, 
 
     os.environ.update({"KVPOOL_WATCH": "0"} | list(MODES.values())[place])
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{out}.rendezvous"
-    multiprocessing.set_start_method("fork", force=True)  # so the scheduler keeps the timer
-    multiprocessing.set_start_method = lambda *args, **kwargs: None
+    fork_only()  # so the scheduler keeps the timer
     time_steps(out, turns, place)
     engine = sglang.Engine(
         model_path=str(out.parent),
@@ -113,7 +101,7 @@ def serve(options: argparse.Namespace, page_size: int, out: Path, turns: Turns, 
 def measure(options: argparse.Namespace, page_size: int) -> list[list[float]]:
     """Each mode's steps, in microseconds."""
     with tempfile.TemporaryDirectory() as folder:
-        save_model(folder)
+        scenarios.save_attention(folder, layers=1, max_position_embeddings=4096)
         turns, outs = Turns(options.steps), [Path(folder, f"steps-{n}") for n in range(len(MODES))]
         engines = [
             FORK.Process(target=serve, args=(options, page_size, out, turns, place))

@@ -1,14 +1,9 @@
 import functools
-import sys
 from pathlib import Path
 
 import pytest
 
-# SGLang's own processes import the rig by these names too.
-sys.path.insert(0, str(Path(__file__).parent / "rig"))
-
-import runs
-import scenarios
+from tools.engines.sglang.rig import runs, scenarios
 
 
 @pytest.fixture(scope="session")
@@ -18,7 +13,7 @@ def model(tmp_path_factory):
     @functools.cache
     def save(kind):
         folder = tmp_path_factory.mktemp(kind)
-        getattr(scenarios, f"save_{kind}")(folder)
+        runs.call(getattr(scenarios, f"save_{kind}"), folder)
         return str(folder)
 
     return save
@@ -35,17 +30,19 @@ def engine(tmp_path_factory, hybrid_model):
     from huggingface_hub import hf_hub_download
 
     @functools.cache
-    def run(name, watched=True):
+    def both(name):
         hybrid, options, mode, last = scenarios.SCENARIOS[name]
         model = hybrid_model
         if not hybrid:
             model = str(Path(hf_hub_download(scenarios.SMOL, "config.json")).parent)
-        waves = scenarios.clean_waves()
-        if watched:
-            waves += map(scenarios.last_wave, last)
-        folder = tmp_path_factory.mktemp(name if watched else f"{name}-stock")
         options = options | {"model_path": model}
-        spawn = watched and name == "smol"  # one starts its processes just as SGLang does
-        return runs.run(folder, options, waves, mode if watched else "0", spawn)
+        clean = scenarios.clean_waves()
+        waves = [*clean, *map(scenarios.last_wave, last)]
+        spawn = name == "smol"  # one starts its processes just as SGLang does
+        with (
+            runs.running(tmp_path_factory.mktemp(name), options, waves, mode, spawn) as watched,
+            runs.running(tmp_path_factory.mktemp(f"{name}-stock"), options, clean, "0") as stock,
+        ):
+            return {True: watched(), False: stock()}
 
-    return run
+    return lambda name, watched=True: both(name)[watched]

@@ -5,9 +5,9 @@ import contextlib
 import re
 
 import pytest
-import servers
-import traffic
-from scenarios import text
+
+from tools.engines.sglang.rig import servers, traffic
+from tools.engines.sglang.rig.scenarios import text
 
 FAULTY = {"changes": ["abort_faults:install"]}
 

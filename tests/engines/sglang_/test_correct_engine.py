@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from scenarios import SCENARIOS, clean_waves
+
+from tools.engines.sglang.rig.scenarios import SCENARIOS, clean_waves
 
 CLEAN = {wave["name"] for wave in clean_waves()}
 every_engine = pytest.mark.parametrize("name", SCENARIOS)
@@ -16,6 +17,7 @@ def test_every_request_is_answered_without_a_report(engine, name):
     sent = sum(len(wave["requests"]) for wave in clean_waves())
     assert len(run.of("answer", CLEAN)) == sent, run.log
     assert run.of("report", CLEAN) == []
+    assert "cannot tell which request" not in run.log
 
 
 @every_engine

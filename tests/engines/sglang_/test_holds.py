@@ -6,8 +6,8 @@ import pytest
 
 import kvpool
 from kvpool.integrations._engine.watch import Watch
-from kvpool.integrations.sglang._backlog import Backlog
-from kvpool.integrations.sglang._requests import Requests
+from kvpool.integrations.sglang._watch.backlog import Backlog
+from kvpool.integrations.sglang._watch.requests import Requests
 from kvpool.shadow import ShadowPool
 
 
@@ -64,3 +64,20 @@ def test_a_rid_that_is_used_again_during_a_transfer_is_another_owner(books):
     kv.acquire(requests.owner(old), [0])
     with pytest.raises(kvpool.DoubleReleaseError, match='"req-1#2", but "req-1" holds it'):
         kv.release(requests.owner(new), [0])
+
+
+def test_a_call_for_which_no_caller_has_a_request_is_warned_of_once(books, caplog):
+    requests, _ = books
+
+    def handle(req):
+        return requests.on_stack()
+
+    def handle_renamed(request):
+        return requests.on_stack()
+
+    assert handle(finished_request("WAITING")).id == "req-1"
+    assert not caplog.text
+    for _ in range(2):
+        assert handle_renamed(finished_request("WAITING")) is requests.nobody
+    assert caplog.text.count("cannot tell which request") == 1
+    assert "in handle_renamed" in caplog.text

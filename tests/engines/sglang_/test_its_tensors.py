@@ -1,13 +1,11 @@
 """Pools over tensors that SGLang's own pools allocated, and pages that its own kernel wrote."""
 
-import os
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import torch
 
 import kvpool
+from tools.engines.sglang.rig import runs
 
 PAGE = 64
 EXTRA = {"index_keys": ((128,), torch.float8_e4m3fn), "index_scales": ((1,), torch.float32)}
@@ -83,12 +81,9 @@ def check_pools():
 
 
 # In a process of their own, since they set SGLang's globals and have Triton interpret its kernels.
-def test_its_tensors_are_adopted_and_its_indexer_writes_the_same_bytes():
-    subprocess.run(
-        [sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True
-    )
+def test_its_indexer_writes_the_same_bytes():
+    runs.call(check_indexer)
 
 
-if __name__ == "__main__":
-    check_indexer()
-    check_pools()
+def test_its_tensors_are_adopted():
+    runs.call(check_pools)

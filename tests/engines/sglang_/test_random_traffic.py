@@ -6,8 +6,8 @@
 import os
 
 import pytest
-import servers
-import traffic
+
+from tools.engines.sglang.rig import servers, traffic
 
 SOAK = int(os.environ.get("KVPOOL_SOAK", "0"))
 QUICK = ("transfers", "windows-fused-late")
@@ -73,6 +73,7 @@ def test_random_traffic_raises_no_alarm_and_leaves_the_books_exact(name, model, 
         assert cluster.reports() == []
         assert not seen["lost"], [server.log[-3000:] for server in cluster.servers]
         for server in cluster.servers:
+            assert "cannot tell which request" not in server.log
             for books in traffic.books_when_idle(server):
                 assert books["shadow"] == books["real"]
                 assert set(books["holders"]) <= {"radix tree"}

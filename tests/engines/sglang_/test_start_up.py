@@ -3,8 +3,7 @@
 import subprocess
 import sys
 
-import runs
-import scenarios
+from tools.engines.sglang.rig import runs, scenarios
 
 # As much of SGLang as the plugin needs before a scheduler exists.
 STAND_IN = """
@@ -21,7 +20,8 @@ def register(before):
 
 def start(folder, model, drop="", **options):
     options |= scenarios.HYBRID | {"model_path": model}
-    run = runs.run(folder, options, scenarios.clean_waves(), "log", drop=drop)
+    with runs.running(folder, options, scenarios.clean_waves(), "log", drop=drop) as wait:
+        run = wait()
     assert run.status != 0
     assert not run.events
     return run.log

@@ -21,11 +21,14 @@ class Watch(Books):
         """Opened on first use. While a leak keeps an id, its next user is `id#2`."""
         owner = self.owners.get(id)
         if owner is None:
-            taken = {leak.id for leak in self.leaked}
-            names = itertools.chain([id], (f"{id}#{n}" for n in itertools.count(2)))
-            name = next(n for n in names if n not in taken and n not in self.owners)
-            owner = self.owners[id] = self.ledger.owner(name)
+            owner = self.owners[id] = self.ledger.owner(self.unused_name(id))
         return owner
+
+    def unused_name(self, id: str) -> str:
+        """The first of `id`, `id#2`, `id#3`... that neither an open owner nor a leak has."""
+        taken = {leak.id for leak in self.leaked}
+        names = itertools.chain([id], (f"{id}#{n}" for n in itertools.count(2)))
+        return next(name for name in names if name not in taken and name not in self.owners)
 
     def finish(self, id: str) -> None:
         """The request must hold nothing by now: `OrphanError` if it does."""

@@ -9,8 +9,8 @@ from kvpool import _internal
 from kvpool.integrations._engine import settings
 from kvpool.integrations._engine.hooks import Hook, apply_hooks, warn_if_untested
 from kvpool.integrations._engine.watch import Watch
-from kvpool.integrations.sglang import _hooks, _limits
-from kvpool.integrations.sglang._books import Books
+from kvpool.integrations.sglang._watch import hook_points, limits
+from kvpool.integrations.sglang._watch.shadows import Shadows
 
 __all__: list[str] = []
 
@@ -37,10 +37,10 @@ def _attach(scheduler: Any) -> None:
     """By now the pools have their final sizes, and other plugins' hooks lie inside ours."""
     import sglang
 
-    _limits.require_supported(scheduler)
+    limits.require_supported(scheduler)
     for part in _PLUMBING:
         _internal.mark_library(os.path.join(sglang.__path__[0], "srt", part), True)
-    books = Books(scheduler, Watch("SGLang", settings.mode()))
-    _hooks.apply(scheduler, books)
-    pools = ", ".join(pool.name for pool in books.pools)
+    shadows = Shadows(scheduler, Watch("SGLang", settings.mode()))
+    hook_points.apply(scheduler, shadows)
+    pools = ", ".join(pool.name for pool in shadows.pools)
     logging.getLogger("kvpool").warning("kvpool is watching: %s", pools)

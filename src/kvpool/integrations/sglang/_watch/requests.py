@@ -1,6 +1,6 @@
 """SGLang's requests as the ledger's owners, and when each must have given everything back."""
 
-import itertools
+import logging
 import sys
 import weakref
 from collections.abc import Collection
@@ -9,10 +9,14 @@ from typing import Any
 
 from kvpool import Owner, Pin
 from kvpool.integrations._engine.watch import Watch
-from kvpool.integrations.sglang._backlog import Backlog
+from kvpool.integrations.sglang._watch.backlog import Backlog
 
 _TREE = "radix tree"
 _NOBODY = "no request"
+_UNATTRIBUTED = (
+    "kvpool cannot tell which request this call is for: no caller has a `req` or a `decode_req`. "
+    "For such a free it checks only that someone holds the memory. This is logged once."
+)
 # A request in these lists is served only through a batch; the others are queues that get polled.
 _BATCHED = ("DECODING", "PREFILL_LAUNCHED")
 _TRANSFERRING = ("PD_SENDING", "PD_RELEASING")
@@ -35,15 +39,13 @@ class Requests:
         self._holds: dict[Any, list[Pin]] = {}
         self.tree = watch.owner(_TREE)
         self.nobody = watch.owner(_NOBODY)
+        self._warned = False
 
     def owner(self, req: Any) -> Owner:
         """By identity: a client may use a rid again while its last request still holds memory."""
         owner = self._open.get(req)
         if owner is None:
-            taken = {leak.id for leak in self._watch.leaked}
-            names = itertools.chain([req.rid], (f"{req.rid}#{n}" for n in itertools.count(2)))
-            name = next(n for n in names if n not in self._watch.owners and n not in taken)
-            owner = self._open[req] = self._watch.owner(name)
+            owner = self._open[req] = self._watch.owner(self._watch.unused_name(req.rid))
         return owner
 
     def owners(self, reqs: Collection[Any]) -> list[Owner]:
@@ -64,6 +66,9 @@ class Requests:
                     if isinstance(req, self._class):
                         return self.owner(req)
             frame = frame.f_back
+        if not self._warned:  # or a variable that SGLang renames would weaken the check unseen
+            self._warned = True
+            logging.getLogger("kvpool").warning(_UNATTRIBUTED, stack_info=True)
         return self.nobody
 
     def step(self, running: set[Any], last: Collection[Any], grace: int) -> None:

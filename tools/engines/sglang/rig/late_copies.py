@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import torch
 
-from kvpool.integrations.sglang import _backlog
+from kvpool.integrations.sglang._watch import backlog
 
 READS = ("tolist", "item", "numpy", "cpu", "to", "__array__", "__bool__", "__index__", "__int__")
 READS += ("__iter__", "__contains__", "nonzero", "unique")
@@ -48,6 +48,6 @@ def forbid(read):
 
 
 def install():
-    _backlog.on_host, _backlog.start_copy = lambda tensor: False, start_copy
+    backlog.on_host, backlog.start_copy = lambda tensor: False, start_copy
     for name in READS:
         setattr(torch.Tensor, name, forbid(getattr(torch.Tensor, name)))

@@ -10,8 +10,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import requests
-import runs
-import serve
+
+from tools.engines.sglang.rig import runs, serve
 
 PATIENCE = 120  # seconds; only a failing test waits that long
 OPTIONS = runs.ENGINE | {

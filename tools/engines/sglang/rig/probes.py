@@ -31,7 +31,7 @@ def say(text):
 
 
 def books_of(scheduler):
-    return scheduler.run_event_loop.func.__self__._books
+    return scheduler.run_event_loop.func.__self__._shadows
 
 
 def install():

@@ -1,4 +1,4 @@
-"""The shadow of one scheduler's pools."""
+"""The shadows of one scheduler's pools."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,15 +8,15 @@ import numpy as np
 from kvpool import CorruptionError, InFlightError, Lease, Owner, Pin, SlotPool, _internal
 from kvpool.integrations._engine.hooks import cannot_watch
 from kvpool.integrations._engine.watch import Watch
-from kvpool.integrations.sglang._backlog import Backlog
-from kvpool.integrations.sglang._requests import Requests
+from kvpool.integrations.sglang._watch.backlog import Backlog
+from kvpool.integrations.sglang._watch.requests import Requests
 from kvpool.shadow import ShadowPool
 
 # SGLang sets no limit on backups; this only has to exceed the number of retracted requests.
 _MAX_BACKUPS = 1 << 16
 
 
-class Batch(NamedTuple):
+class Takers(NamedTuple):
     """One allocation serves these owners in turn, with so many tokens or slots for each."""
 
     owners: Sequence[Owner]
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
     site: int = 0  # finding the line from inside the allocator means a walk through many frames
 
 
-class Books:
+class Shadows:
     """A method that takes `values` or `units` judges them, and so is called through the backlog."""
 
     def __init__(self, scheduler: Any, watch: Watch) -> None:
@@ -32,7 +32,7 @@ class Books:
         self.backlog = Backlog(watch.ledger, lambda: scheduler.forward_ct)
         self.requests = Requests(watch, self.backlog)
         # SGLang's allocators are not told whom a call is for, so the hooks around them say.
-        self.actor: Owner | Batch | None = None
+        self.actor: Owner | Takers | None = None
         self.pools: list[ShadowPool | SlotPool] = []
         self._pinned: dict[Pin, tuple[ShadowPool, Any]] = {}
 
@@ -64,19 +64,19 @@ class Books:
     def caller(self) -> Owner:
         return self.actor if isinstance(self.actor, Owner) else self.requests.on_stack()
 
-    def allocated(self, pool: ShadowPool, batch: Batch, values: Any) -> None:
+    def allocated(self, pool: ShadowPool, takers: Takers, values: Any) -> None:
         """`values` are token locations. A page is new where its first token is among them."""
         try:
-            _internal.deal(pool, *batch, values)
+            _internal.deal(pool, *takers, values)
         except ValueError as error:
             reason = f"an allocation from {pool.name} does not fit its batch ({error})"
             raise cannot_watch("SGLang", reason) from error
         except CorruptionError:
             with self.watch.surviving():
                 raise
-            ends = np.cumsum(np.broadcast_to(batch.counts, len(batch.owners)))
+            ends = np.cumsum(np.broadcast_to(takers.counts, len(takers.owners)))
             parts = np.split(np.asarray(values), ends[:-1])
-            for owner, own in zip(batch.owners, parts, strict=True):
+            for owner, own in zip(takers.owners, parts, strict=True):
                 pool.share(owner, own[own % pool.page_size == 0] // pool.page_size)
 
     def acquire(self, pool: ShadowPool, owner: Owner, unit: int) -> None:

@@ -6,8 +6,8 @@ import os
 
 def register():
     try:
-        importlib.import_module("cpu_glue").install()
-        importlib.import_module("faults")
+        importlib.import_module(f"{__package__}.cpu_glue").install()
+        importlib.import_module(f"{__package__}.faults")
         if name := os.environ.get("RIG_DROP"):  # as a later SGLang might
             delattr(importlib.import_module("sglang.srt.mem_cache.allocation"), name)
     except Exception as error:

@@ -126,9 +126,10 @@ def allow_host_pool():
 
 def allow_windows():
     """The CPU's attention back end reads a window layer at the full pool's locations."""
-    from probes import around
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend as Backend
     from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+
+    from tools.engines.sglang.rig.probes import around
 
     mappings = []
 

@@ -8,6 +8,8 @@ import sys
 from sglang.srt.managers.io_struct import AbortReq, BatchTokenizedGenerateReqInput
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
 
+from tools.engines.sglang.rig.probes import books_of
+
 SCHEDULER = "sglang.srt.managers.scheduler.Scheduler."
 ABORT_WHEN = {
     "abort-waiting": lambda req, scheduler: not req.owner_list.kind.name.startswith("PD_"),
@@ -60,7 +62,7 @@ def compare_books(scheduler):
     if "kvpool" not in sys.modules:
         record("unwatched")
         return
-    books, tree = scheduler.run_event_loop.func.__self__._books, scheduler.tree_cache
+    books, tree = books_of(scheduler), scheduler.tree_cache
     real = {"kv": sorted(set((tree.all_values_flatten() // tree.page_size).tolist()))}
     shadow = {"kv": books.kv.held_by(books.requests.tree)}
     if tree.supports_mamba():
@@ -82,7 +84,7 @@ def forward(scheduler, batch, *args, **kwargs):
     }
     record("forward", tables=tables, chunked=scheduler.chunked_req is not None)
     if "kvpool" in sys.modules:
-        books = scheduler.run_event_loop.func.__self__._books
+        books = books_of(scheduler)
         owners = books.watch.owners
         record(
             "held",

@@ -4,11 +4,12 @@ import os
 import time
 from pathlib import Path
 
-from probes import MooncakeTransferEngine, Scheduler, around, say
 from sglang.srt.disaggregation.prefill import PrefillBootstrapQueue
 from sglang.srt.disaggregation.utils import prepare_abort
 from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.mem_cache.common import release_kv_cache
+
+from tools.engines.sglang.rig.probes import MooncakeTransferEngine, Scheduler, around, say
 
 
 def named(reqs, *starts):

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvpool.integrations._engine.hooks import Hook, apply_hooks
-from kvpool.integrations.sglang._books import Books
-from kvpool.integrations.sglang._events import Events
-from kvpool.integrations.sglang._stages import Stages
+from kvpool.integrations.sglang._watch.handlers import Handlers
+from kvpool.integrations.sglang._watch.shadows import Shadows
+from kvpool.integrations.sglang._watch.stages import Stages
 from kvpool.shadow import ShadowPool
 
 _ALLOCATION = "sglang.srt.mem_cache.allocation:"
@@ -21,8 +21,8 @@ _COMPONENTS = "sglang.srt.managers.scheduler_components."
 _BEAMS = "sglang.srt.beam_search.coordinator:BeamCoordinator."
 
 
-def table(scheduler: Any, books: Books) -> Iterator[Hook]:
-    on, kv = Events(scheduler, books), scheduler.token_to_kv_pool_allocator
+def table(scheduler: Any, shadows: Shadows) -> Iterator[Hook]:
+    on, kv = Handlers(scheduler, shadows), scheduler.token_to_kv_pool_allocator
     role = scheduler.disaggregation_mode.value
 
     yield Hook("scheduler.run_event_loop", "", on.serve)
@@ -42,25 +42,25 @@ def table(scheduler: Any, books: Books) -> Iterator[Hook]:
 
     yield Hook("rows.alloc", "reqs", on.alloc_rows)
     yield Hook("rows.free", "req", on.free_row)
-    yield Hook("rows.clear", "", on.clear(books.rows))
+    yield Hook("rows.clear", "", on.clear(shadows.rows))
 
     full = kv.full_attn_allocator if kv.has_window_pool else kv
-    yield from _allocations(on, "full", full, books.kv)
-    yield Hook("full.free", "free_index", on.free(books.kv, books.freed_tokens))
+    yield from _allocations(on, "full", full, shadows.kv)
+    yield Hook("full.free", "free_index", on.free(shadows.kv, shadows.freed_tokens))
     yield Hook("full.free_group_end", "", on.already_told)
     if _is_paged(full):
-        yield Hook("full.free_page_ids", "page_ids", on.free(books.kv, books.release))
-    if books.window is not None:
-        yield from _allocations(on, "window", kv.swa_attn_allocator, books.window)
+        yield Hook("full.free_page_ids", "page_ids", on.free(shadows.kv, shadows.release))
+    if shadows.window is not None:
+        yield from _allocations(on, "window", kv.swa_attn_allocator, shadows.window)
         yield Hook("kv.free_swa", "free_index", on.free_window)
         yield Hook("kv.free_swa_segment", "free_index start_pos", on.free_window_segment)
         yield Hook(_STORAGE + "advance", "self req", on.for_request(1))
 
     if kv.state is not None:
-        yield Hook("mamba.alloc", "need_size", on.alloc(books.mamba))
-        yield Hook("mamba.free", "free_index", on.free(books.mamba, books.release))
+        yield Hook("mamba.alloc", "need_size", on.alloc(shadows.mamba))
+        yield Hook("mamba.free", "free_index", on.free(shadows.mamba, shadows.release))
         yield Hook("mamba.alloc_group_end", "", on.already_told)
-        yield Hook("mamba.clear", "", on.clear(books.mamba))
+        yield Hook("mamba.clear", "", on.clear(shadows.mamba))
         yield Hook("state.acquire", "table reqs rows", on.admit_states)
         yield Hook("state.release", "table req", on.for_request(1))
         yield Hook("tree.match_prefix", "params", on.match)
@@ -87,7 +87,7 @@ def table(scheduler: Any, books: Books) -> Iterator[Hook]:
         yield Hook(_COMMON + "discard_kv_cache_backup", "req", on.backup)
 
     if scheduler.pp_group.world_size > 1:
-        stages = Stages(scheduler, books.watch)
+        stages = Stages(scheduler, shadows.watch)
         receiver = _COMPONENTS + "request_receiver:SchedulerRequestReceiver._pull_raw_reqs"
         retirer = _COMPONENTS + "request_retirer:RequestRetirer.release"
         yield Hook(receiver, "self", stages.receive)
@@ -96,7 +96,7 @@ def table(scheduler: Any, books: Books) -> Iterator[Hook]:
         yield Hook("scheduler._pp_send_reqs_to_next_stage", "recv_reqs", stages.send)
 
 
-def _allocations(on: Events, root: str, allocator: Any, pool: ShadowPool) -> Iterator[Hook]:
+def _allocations(on: Handlers, root: str, allocator: Any, pool: ShadowPool) -> Iterator[Hook]:
     alloc = on.alloc(pool)
     yield Hook(f"{root}.alloc", "need_size", alloc)
     yield Hook(f"{root}.clear", "", on.clear(pool))
@@ -122,7 +122,7 @@ def _has_peers(scheduler: Any) -> bool:
     return isinstance(_peers(scheduler), CommonKVManager)
 
 
-def apply(scheduler: Any, books: Books) -> None:
+def apply(scheduler: Any, shadows: Shadows) -> None:
     """Wraps the allocators' own instances: SGLang drops its fused decode for a subclass."""
     kv = scheduler.token_to_kv_pool_allocator
     roots = {
@@ -138,7 +138,7 @@ def apply(scheduler: Any, books: Books) -> None:
     if scheduler.disaggregation_mode.value != "null":
         roots["metadata"] = scheduler.req_to_metadata_buffer_idx_allocator
         roots["peers"] = _peers(scheduler)
-    hooks = list(table(scheduler, books))
+    hooks = list(table(scheduler, shadows))
     apply_hooks("SGLang", hooks, roots)
     modules = (_ALLOCATION, _COMMON, _DISAGGREGATION)
     functions = [hook.target for hook in hooks if hook.target.startswith(modules)]
@@ -146,9 +146,11 @@ def apply(scheduler: Any, books: Books) -> None:
 
 
 def _rebind(hooked: list[Any]) -> None:
-    """`from module import function` left the originals in other modules."""
+    """`from module import function` left the originals in SGLang's other modules."""
     by_original = {id(function.__wrapped__): function for function in hooked}
-    for module in list(sys.modules.values()):
+    for path, module in list(sys.modules.items()):
+        if not path.startswith("sglang."):
+            continue
         names = getattr(module, "__dict__", {})
         for name, value in list(names.items()):
             if id(value) in by_original:

@@ -5,7 +5,7 @@ import json
 import multiprocessing
 import os
 import pkgutil
-import sys
+import site
 import time
 
 rooms = itertools.count(1)
@@ -18,9 +18,13 @@ def detach(job):
         os.dup2(log.fileno(), 2)
     os.environ.update(job["env"])
     if not job["spawn"]:
-        # SGLang spawns its processes, and each then spends half a minute on imports.
-        multiprocessing.set_start_method("fork", force=True)
-        multiprocessing.set_start_method = lambda *args, **kwargs: None
+        fork_only()
+
+
+def fork_only():
+    """SGLang spawns its processes, and each then spends half a minute on imports."""
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *args, **kwargs: None
 
 
 def http(job):
@@ -31,7 +35,7 @@ def http(job):
     detach(job)
     http_server._freeze_gc_after_server_warmup = lambda args: None  # it takes ten seconds
     for name in job["changes"]:
-        pkgutil.resolve_name(name)()
+        pkgutil.resolve_name(f"{__package__}.{name}")()
     http_server.launch_server(ServerArgs(**job["engine"]))
 
 
@@ -39,7 +43,7 @@ def main(job):
     import sglang
 
     detach(job)
-    sys.path.insert(0, job["folder"])
+    site.addsitedir(job["folder"])  # where the rig is installed as a plugin
     engine = sglang.Engine(**job["engine"])
     try:
         for wave in job["waves"]:

@@ -99,7 +99,7 @@ def save_hybrid(folder):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
-def save_attention(folder, config="LlamaConfig", **fields):
+def save_attention(folder, config="LlamaConfig", layers=2, **fields):
     """Random weights, in two layers so that there can be two pipeline stages."""
     import torch
     import transformers
@@ -108,7 +108,7 @@ def save_attention(folder, config="LlamaConfig", **fields):
         vocab_size=1024,
         hidden_size=64,
         intermediate_size=64,
-        num_hidden_layers=2,
+        num_hidden_layers=layers,
         num_attention_heads=2,
         num_key_value_heads=2,
         head_dim=32,

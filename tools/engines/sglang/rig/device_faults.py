@@ -2,8 +2,9 @@
 
 from unittest import mock
 
-from probes import Scheduler, around, say
 from sglang.srt.managers.scheduler_components import request_retirer
+
+from tools.engines.sglang.rig.probes import Scheduler, around, say
 
 
 def install():

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvpool import Pin
-from kvpool.integrations.sglang._books import Books
+from kvpool.integrations.sglang._watch.shadows import Shadows
 from kvpool.shadow import ShadowPool
 
 Call = Callable[..., Any]
@@ -49,36 +49,36 @@ class _Receive:
 
 
 class Transfers:
-    def __init__(self, books: Books) -> None:
+    def __init__(self, shadows: Shadows) -> None:
         from sglang.srt.disaggregation.base.conn import KVPoll, StateType
         from sglang.srt.disaggregation.common.conn import CommonKVReceiver
 
-        self._books = books
+        self._shadows = shadows
         self._poll, self._state, self._real = KVPoll, StateType, CommonKVReceiver
         self._pins: dict[_Send | _Receive, list[Pin]] = {}
         self._lost: list[str] = []  # appended to by SGLang's heartbeat thread
 
     def begin(self, call: Call, storage: Any, req: Any, /, **transfer: Any) -> Any:
         """The `fake` back end has no peer, or no real receiver."""
-        books, peer, writes = self._books, transfer["peer"], transfer["writes"]
+        shadows, peer, writes = self._shadows, transfer["peer"], transfer["writes"]
         if peer is not None and (not writes or isinstance(peer.kv_receiver, self._real)):
             work = _Receive(peer) if writes else _Send(*peer)
-            pins, owner = self._pins.setdefault(work, []), books.requests.owner(req)
+            pins, owner = self._pins.setdefault(work, []), shadows.requests.owner(req)
             for pool, units in self._units(**transfer):
-                books.backlog.read(units, books.pin, pool, owner, work.label, pins)
+                shadows.backlog.read(units, shadows.pin, pool, owner, work.label, pins)
         return call(storage, req, **transfer)
 
     def _units(
         self, page_indices: Any, state_types: Any = (), state_indices: Any = None, **_: Any
     ) -> Iterator[tuple[ShadowPool, Any]]:
-        books = self._books
-        yield books.kv, page_indices
+        shadows = self._shadows
+        yield shadows.kv, page_indices
         for kind, indices in zip(state_types, state_indices or (), strict=False):
-            if kind == self._state.SWA and books.window is not None:
-                yield books.window, indices
+            if kind == self._state.SWA and shadows.window is not None:
+                yield shadows.window, indices
             elif kind == self._state.MAMBA:
                 for slots in indices:
-                    yield books.mamba, slots.reshape(-1)
+                    yield shadows.mamba, slots.reshape(-1)
 
     def end_finished(self) -> None:
         """Before each free, and once a step."""
@@ -105,4 +105,4 @@ class Transfers:
 
     def _end(self, over: Callable[[_Send | _Receive], bool]) -> None:
         for work in list(filter(over, self._pins)):
-            self._books.backlog.then(self._books.unpin, self._pins.pop(work))
+            self._shadows.backlog.then(self._shadows.unpin, self._pins.pop(work))

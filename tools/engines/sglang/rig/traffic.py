@@ -7,7 +7,7 @@ import re
 import threading
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
-from scenarios import text
+from tools.engines.sglang.rig.scenarios import text
 
 
 def run(cluster, count, longest=90, slow=False, seed=0):

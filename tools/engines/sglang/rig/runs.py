@@ -11,7 +11,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-import serve
+from tools.engines.sglang.rig import serve
 
 # SGLang and Triton read these on import, which all the engines share.
 ENVIRONMENT = {
@@ -62,21 +62,33 @@ def is_up(interface):
     return bool(shown.stdout)
 
 
-def start(target, job):
+def start(target, *args):
     require_loopback_only()
     os.environ.update(ENVIRONMENT)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOAD)
-    process = context.Process(target=target, args=(job,))
+    process = context.Process(target=target, args=args)
     process.start()
     return process
 
 
-def run(folder, engine, waves, watch, spawn=False, drop=""):
+def call(function, *args):
+    """In a process of its own, which has SGLang and transformers imported already."""
+    process = start(function, *args)
+    process.join(timeout=600)
+    process.kill()
+    assert process.exitcode == 0, f"{function.__name__} failed"
+
+
+@contextlib.contextmanager
+def running(folder, engine, waves, watch, spawn=False, drop=""):
+    """Gives a function that waits for the `Run`, so that several engines can run at once."""
     info = folder / "rig-0.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: rig\nVersion: 0\n")
-    (info / "entry_points.txt").write_text("[sglang.srt.plugins]\nrig = plugin:register\n")
+    (info / "entry_points.txt").write_text(
+        f"[sglang.srt.plugins]\nrig = {__package__}.plugin:register\n"
+    )
     events, log = folder / "events.jsonl", folder / "log.txt"
     events.touch()
     env = {
@@ -89,10 +101,15 @@ def run(folder, engine, waves, watch, spawn=False, drop=""):
     job = {"engine": ENGINE | {"nccl_port": next(ports)} | engine, "waves": waves, "env": env}
     job |= {"folder": str(folder), "log": str(log), "spawn": spawn}
     process = start(serve.main, job)
-    try:
+
+    def wait():
         process.join(timeout=600)
+        recorded = [json.loads(line) for line in events.read_text().splitlines()]
+        return Run(process.exitcode, log.read_text(), recorded, folder)
+
+    try:
+        yield wait
     finally:
+        process.kill()  # it may not have made its group yet
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-    recorded = [json.loads(line) for line in events.read_text().splitlines()]
-    return Run(process.exitcode, log.read_text(), recorded, folder)

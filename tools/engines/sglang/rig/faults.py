@@ -2,8 +2,9 @@
 
 from unittest import mock
 
-from recorder import SCHEDULER, listed, now, record
 from sglang.srt.plugins.hook_registry import HookType, plugin_hook
+
+from tools.engines.sglang.rig.recorder import SCHEDULER, listed, now, record
 
 CHECKER = "sglang.srt.managers.scheduler_components.invariant_checker.SchedulerInvariantChecker."
 stale = []

@@ -1,0 +1,1 @@
+"""SGLang with its own allocators, and kvpool's shadow of them."""

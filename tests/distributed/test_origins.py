@@ -166,3 +166,78 @@ def test_a_state_that_was_run_while_it_was_received_is_not_committed(side):
             assert seq.committed == 0
         owner.retire("done")
         transfer.release()
+
+
+OTHER = [0, 1, 2, 30, 4, 5, 6, 7, 8]
+
+
+def computed(kv, owner, tokens):
+    compute(seq := kv.alloc(owner, tokens))
+    return seq
+
+
+@pytest.mark.parametrize("ids", [IDS, OTHER], ids=["alike", "unlike"])
+@pytest.mark.parametrize("known", [(8, 4), (4, 8), (4, 4)], ids=str)
+@on_ranks()
+def test_token_ids_are_compared_as_far_as_both_sides_know(side, known, ids):
+    ledger = kvpool.Ledger(strict=False)
+    cache = kvpool.PrefixCache(kv := pool(side, ledger))
+    own, count = (IDS, ids)[side.rank], known[side.rank]
+    with link_of(side, ledger) as link, ledger.owner("req") as req:
+        cache.insert([computed(kv, req, count)], own[:count])
+        (seq,) = cache.match(req, own)
+        seq.extend(12 - count)
+        if side.sends:
+            rows = torch.full((12 - count, 1, 1), 2.0, device=kv.device)
+            kv.write(0, seq.locations(count), rows, rows)
+            seq.commit()
+        transfer = link.open(req, 12)
+        transfer.start([seq])
+        assert wait(link, transfer) == ("succeeded" if ids == IDS else "failed")
+        transfer.release()
+        if ids != IDS:
+            assert transfer.reason.endswith("ids differ from the receiver's among the first 4")
+            assert side.sends or (seq.committed == count and not (kv.keys(0) == 2).any())
+
+
+@on_ranks()
+def test_token_ids_that_the_sender_learns_late_are_compared_too(side):
+    ledger = kvpool.Ledger()
+    cache = kvpool.PrefixCache(kv := pool(side, ledger))
+    with link_of(side, ledger) as link, ledger.owner("req") as req:
+        if not side.sends:
+            cache.insert([computed(kv, req, 4)], OTHER[:4])
+        (seq,) = cache.match(req, (IDS, OTHER)[side.rank])
+        seq.extend(8 - seq.tokens)
+        transfer = link.open(req, 8)
+        transfer.start([seq])
+        if side.sends:
+            until(link, lambda _: transfer.receiver_ready)
+            compute(seq)
+            cache.insert([seq], IDS[:8])
+        assert wait(link, transfer) == "failed"
+        assert "token ids differ" in transfer.reason
+        transfer.release()
+
+
+@pytest.mark.parametrize("ids", [IDS, OTHER], ids=["alike", "unlike"])
+@on_ranks()
+def test_token_ids_that_the_receiver_learns_late_are_compared_at_release(side, ids):
+    ledger = kvpool.Ledger()
+    cache = kvpool.PrefixCache(kv := pool(side, ledger))
+    with link_of(side, ledger) as link, ledger.owner("req") as req:
+        seq = computed(kv, req, (8, 4)[side.rank])
+        if side.sends:
+            cache.insert([seq], IDS[:8])
+        else:
+            seq.extend(4)
+        transfer = link.open(req, 8)
+        transfer.start([seq])
+        assert wait(link, transfer) == "succeeded"
+        if not side.sends:
+            cache.insert([seq], ids[:4])
+            if ids != IDS:
+                with pytest.raises(ValueError, match="other token ids than the sender's"):
+                    transfer.release()
+                seq.release()
+        transfer.release()

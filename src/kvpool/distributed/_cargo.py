@@ -13,6 +13,7 @@ import torch
 
 from kvpool import KVLease, StateLease, _internal
 from kvpool._util.text import quoted
+from kvpool.distributed._ids import known_ids
 from kvpool.distributed._origin import Origin
 from kvpool.distributed._staging import StreamOrder
 
@@ -30,6 +31,7 @@ class _Cargo:
     def __init__(self, lease: KVLease | StateLease, tokens: int, size: int) -> None:
         self.lease, self.device, self.tokens, self.size = lease, lease.pool.device, tokens, size
         self.origin = Origin.of(lease)  # as last seen by one of the caller's own calls
+        self.ids = known_ids(lease, tokens)  # likewise
         self.due = self.sealed = 0
         self.order = StreamOrder(self.device)
 

@@ -8,6 +8,7 @@ from kvpool import KVPoolError, _internal
 from kvpool._internal import describe_reason
 from kvpool._util.text import quoted
 from kvpool.distributed._cargo import Cargo, KVCargo, StateCargo, conflict
+from kvpool.distributed._ids import SentIds, known_ids
 from kvpool.distributed._origin import Origin
 from kvpool.distributed._staging import finish
 from kvpool.distributed._transfer import Transfer
@@ -18,11 +19,13 @@ class Incoming(Transfer):
     # Those whose leases only a success makes whole again. Each is listed before it is changed.
     _altered: tuple[Cargo, ...] = ()
     _origins: tuple[Origin, ...] = ()  # of the sender's leases, once all has arrived
+    _ids: tuple[SentIds, ...] = ()  # likewise
     _committing = False  # from then on, a commit may be that of an interrupted `release`
 
     def _begin(self, cargo: list[Cargo]) -> None:
         for c in cargo:
             c.require_room()
+        known = [(len(c.ids), c.committed()) for c in cargo]  # skipped pages count as committed
         self._skip_to_windows([c for c in cargo if isinstance(c, KVCargo) and c.windowed])
         self._cover(cargo, _internal.pin_to_fill)
         for c in cargo:
@@ -35,6 +38,7 @@ class Incoming(Transfer):
             "leases": [c.describe() for c in cargo],
             "pools": self._pools,
             "origins": [c.origin for c in cargo],
+            "known": known,
             # What is committed here already, by a prefix hit, need not come again.
             "starts": [c.present() for c in cargo],
         }
@@ -66,7 +70,13 @@ class Incoming(Transfer):
             self._origins = tuple(starmap(Origin, message["origins"]))
             if problem := conflict(self._origins, [c.origin for c in self._cargo]):
                 self._refuse(problem)
-        super()._hear(message)
+        if message["type"] in ("ids", "all") and self._cargo is not None:
+            self._ids = tuple(starmap(SentIds, message["ids"]))
+            for sent, cargo in zip(self._ids, self._cargo, strict=True):
+                if problem := sent.conflict(cargo.ids):
+                    self._refuse(problem)
+        if message["type"] != "ids":
+            super()._hear(message)
 
     def _cargo_of(self, piece: Message) -> Cargo:
         assert self._cargo is not None
@@ -102,15 +112,15 @@ class Incoming(Transfer):
         self._spoil_if_failed()
         if self._status != "succeeded":
             return
-        pairs = zip(self._cargo or (), self._origins, strict=True)
-        sent = {c: origin for c, origin in pairs if not c.lease.released}
-        for c, origin in sent.items():
-            if problem := self._unfit(c, origin):
+        heard = zip(self._cargo or (), self._origins, self._ids, strict=True)
+        sent = {c: (origin, ids) for c, origin, ids in heard if not c.lease.released}
+        for c, (origin, ids) in sent.items():
+            if problem := self._unfit(c, origin, ids):
                 raise ValueError(
                     f"{c.lease!r} {problem} after the transfer of {quoted(self._id)} started, so "
                     "what it holds is wrong: release it, then the transfer"
                 )
-        for c, origin in sent.items():
+        for c, (origin, _) in sent.items():
             origin.pass_to(c.lease)
             if isinstance(c, StateCargo):
                 c.make_room()
@@ -118,10 +128,12 @@ class Incoming(Transfer):
         counts = [max(0, self._tokens - c.committed()) for c in sent]
         self._ledger.commit([c.lease for c in sent], counts)
 
-    def _unfit(self, cargo: Cargo, sent: Origin) -> str | None:
+    def _unfit(self, cargo: Cargo, sent: Origin, ids: SentIds) -> str | None:
         """What was done to a lease meanwhile, so that it cannot take what arrived."""
         if sent.conflict(own := Origin.of(cargo.lease)):
             return f"was inserted under the salt {own.salt!r}, not the sender's {sent.salt!r},"
+        if ids.conflict(known_ids(cargo.lease, self._tokens)):
+            return "was inserted under other token ids than the sender's"
         if isinstance(cargo, StateCargo):
             return "was run" if cargo.was_run() and not self._committing else None
         return "was truncated" if cargo.committed() < self._tokens and cargo.was_cut() else None

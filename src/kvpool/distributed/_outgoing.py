@@ -4,6 +4,7 @@ import weakref
 
 from kvpool import OwnershipError, UseAfterReleaseError, _internal
 from kvpool.distributed._cargo import Cargo, KVCargo, StateCargo, conflict, mismatch
+from kvpool.distributed._ids import SentIds, known_ids
 from kvpool.distributed._origin import Origin
 from kvpool.distributed._staging import to_host
 from kvpool.distributed._transfer import Transfer
@@ -13,7 +14,7 @@ from kvpool.distributed._wire import Message, Parcel
 class Outgoing(Transfer):
     _sent: list[int] | None = None  # how far each lease has got, once the two sides match
     _sealing = True  # until all is sealed, or a lease proves unfit
-    _said_all = False
+    _said_ids = _said_all = False
 
     def _begin(self, cargo: list[Cargo]) -> None:
         self._cover(c for c in cargo if isinstance(c, KVCargo))
@@ -59,6 +60,8 @@ class Outgoing(Transfer):
         if fresh or whole:
             for c in cargo:
                 c.origin = Origin.of(c.lease)
+                if whole:  # not at every poll, since it costs the whole prompt
+                    c.ids = known_ids(c.lease, self._tokens)
             self._wake_writer()
             for c in fresh:
                 c.sealed = c.due
@@ -79,18 +82,34 @@ class Outgoing(Transfer):
                 cargo, sent = self._cargo, self._sent or self._match()
                 if self._status != "running" or cargo is None or sent is None or self._said_all:
                     return None
+                if not self._said_ids:
+                    self._said_ids = True
+                    if any(known for known, _ in self._asked()):
+                        return {"type": "ids", "id": self._id, "ids": self._ids(cargo)}, None
                 pieces = ((index, c.piece(sent[index])) for index, c in enumerate(cargo))
                 index, piece = next((pair for pair in pieces if pair[1]), (0, None))
                 if piece is None:
-                    self._said_all = not self._sealing
+                    if self._sealing:
+                        return None
+                    self._said_all = True
                     message: Message = {"type": "all", "id": self._id, "metadata": self._metadata}
                     message["origins"] = [c.origin for c in cargo]
-                    return (message, None) if self._said_all else None
+                    message["ids"] = self._ids(cargo)
+                    return message, None
             sent[index] = piece[1]
             return self._read(cargo[index], index, piece)
         except Exception as error:
             self._fail(error)
             return None
+
+    def _asked(self) -> list[list[int]]:
+        """For each of the receiver's leases, how many ids it knows and how many tokens it has."""
+        assert self._offer is not None
+        asked: list[list[int]] = self._offer["known"]
+        return asked
+
+    def _ids(self, cargo: list[Cargo]) -> list[SentIds]:
+        return [SentIds.of(c.ids, *each) for c, each in zip(cargo, self._asked(), strict=True)]
 
     def _read(self, cargo: Cargo, index: int, piece: list[int]) -> Parcel | None:
         data, copy = cargo.reader(piece)

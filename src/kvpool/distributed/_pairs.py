@@ -48,8 +48,8 @@ class Pairs:
         """Now, or when its transfer is opened."""
         id = message["id"]
         if id not in self._ours:
-            # "all" answers an offer, so it is never news for a transfer that is yet to open.
-            if message["type"] != "all":
+            # These answer an offer, so they are never news for a transfer that is yet to open.
+            if message["type"] not in ("ids", "all"):
                 self._early.setdefault(id, deque()).append(message)
             if len(self._early) > _MOST_UNCLAIMED:
                 self._early.popitem(last=False)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from memory.contents import holds, same, write_all
 
-from kvpool import BackupStore, KVPool, KVSpec, Ledger, StatePool, StateSpec
+from kvpool import BackupStore, KVPool, KVSpec, Ledger, OrphanError, StatePool, StateSpec
 from kvpool._tensors import claims
 
 SPEC = KVSpec(2, 3, 8, dtype=torch.float32)
@@ -175,3 +175,32 @@ def test_pools_may_interleave_exactly_when_they_share_no_byte():
     ledger, (left, right) = Ledger(), raw.view(4, 2, 4).unbind(1)
     pools = states_over(ledger, left, "left"), states_over(ledger, right, "right")
     assert [pool.available for pool in pools] == [3, 3]
+
+
+@pytest.mark.parametrize("namesake", [False, True])
+def test_a_dropped_pools_claim_lasts_while_a_page_is_pinned(ledger, device, namesake):
+    block, req = torch.zeros(2, 6, 4, 3, 16, device=device), ledger.owner("req")
+    KVPool.over(ledger, SPEC, block, page_size=4).alloc(req, 4)
+    pin = ledger.pin([req], "rdma")
+    req.retire("aborted")
+    del req
+    gc.collect()
+    others = [KVPool(ledger, SPEC, pages=2, page_size=4, device=device)] if namesake else []
+    with pytest.raises(ValueError, match="overlap.*kv.* a pin or an orphan"):
+        KVPool.over(ledger, SPEC, block, page_size=4, name="next")
+    pin.release()
+    assert KVPool.over(ledger, SPEC, block, page_size=4, name="next").available == 5
+    assert len(others) == namesake
+
+
+def test_a_dropped_pools_claim_lasts_until_its_orphan_is_reclaimed(ledger):
+    tensor = torch.zeros(3, 8)
+    states_over(ledger, tensor).alloc(ledger.owner("lost"))
+    gc.collect()
+    with pytest.raises(ValueError, match="overlap.*state.* a pin or an orphan"):
+        states_over(ledger, tensor, "next")
+    with pytest.raises(OrphanError) as caught:
+        ledger.check()
+    caught.value.reclaim()
+    del caught
+    assert states_over(ledger, tensor, "next").available == 2

@@ -4,12 +4,14 @@ page, in another form."""
 import gc
 import math
 import weakref
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from kvpool import _native
+from kvpool import _internal, _native
 from kvpool._util.text import quoted
 
 
@@ -38,12 +40,28 @@ class Region(NamedTuple):
         return False
 
 
-# A pool's claim lasts as long as the pool, which its leases and their owners keep alive.
-_claims: weakref.WeakKeyDictionary[_native.Pool, list[Region]] = weakref.WeakKeyDictionary()
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """It lasts as long as the pool, which its leases and their owners keep alive, and after that
+    while a pin or an orphan has part of it."""
+
+    pool: weakref.ref[_native.Pool]
+    kind: str
+    name: str
+    regions: list[Region]
+
+
+# The inner dicts are ordered sets. Each is copied to be read, since threads may make more pools.
+_claims: weakref.WeakKeyDictionary[_native.Ledger, dict[Claim, None]] = weakref.WeakKeyDictionary()
 
 
 def claim(pool: _native.Pool, tensors: Iterable[torch.Tensor]) -> None:
-    _claims[pool] = _spans(tensors)
+    ledger = _native.ledger_of(pool)
+    kind = "state" if isinstance(pool, _native.StatePoolBase) else "kv"
+    _claims.setdefault(ledger, {})[Claim(weakref.ref(pool), kind, pool.name, _spans(tensors))] = (
+        None
+    )
+    _expire(ledger)
 
 
 def require_unclaimed(ledger: _native.Ledger, tensors: Iterable[torch.Tensor]) -> None:
@@ -51,24 +69,49 @@ def require_unclaimed(ledger: _native.Ledger, tensors: Iterable[torch.Tensor]) -
     spans = _spans(tensors)
     if _overlap(spans):
         raise ValueError("the tensors must not overlap in memory, got two that do")
+    _expire(ledger)
     if _rivals(ledger, spans):
         gc.collect()  # a dropped pool may be waiting in a cycle
-        if rivals := _rivals(ledger, spans):
+        _expire(ledger)
+        for rival in _rivals(ledger, spans):
+            problem = (
+                "was dropped with, while a pin or an orphan still has part of them: release the "
+                "pin, or reclaim the orphan"
+                if rival.pool() is None
+                else "manages, which both would hand out: for several kinds of page in one "
+                "memory, use kvpool.Blocks"
+            )
             raise ValueError(
-                f"the tensors must not overlap another pool's, got bytes that {rivals[0]} "
-                "manages, which both would hand out: for several kinds of page in one memory, "
-                "use kvpool.Blocks"
+                "the tensors must not overlap another pool's, got bytes that "
+                f"{quoted(rival.name)} {problem}"
             )
 
 
 def pools_of(ledger: _native.Ledger) -> list[_native.Pool]:
     """Its living pools that have tensors."""
-    pools = (reference() for reference in _claims.keyrefs())  # a copy: threads may make more
-    return [pool for pool in pools if pool is not None and _native.ledger_of(pool) is ledger]
+    return [pool for each in _claims_of(ledger) if (pool := each.pool()) is not None]
 
 
-def _rivals(ledger: _native.Ledger, spans: list[Region]) -> list[str]:
-    return [quoted(pool.name) for pool in pools_of(ledger) if _overlap(spans + _claims[pool])]
+def _claims_of(ledger: _native.Ledger) -> list[Claim]:
+    return list(_claims.get(ledger, ()))
+
+
+def _expire(ledger: _native.Ledger) -> None:
+    """Ends the claims of dropped pools that the ledger no longer lists.
+
+    It lists them by name, which a living pool may have taken since. So those are counted off.
+    """
+    pools = {each: each.pool() for each in _claims_of(ledger)}
+    if dropped := [each for each, pool in pools.items() if pool is None]:
+        listed = Counter((p["kind"], p["name"]) for p in _internal.state(ledger, False)["pools"])
+        listed.subtract((each.kind, each.name) for each, pool in pools.items() if pool is not None)
+        for each in dropped:
+            if listed[each.kind, each.name] <= 0:
+                _claims[ledger].pop(each, None)
+
+
+def _rivals(ledger: _native.Ledger, spans: list[Region]) -> list[Claim]:
+    return [each for each in _claims_of(ledger) if _overlap(spans + each.regions)]
 
 
 def _spans(tensors: Iterable[torch.Tensor]) -> list[Region]:

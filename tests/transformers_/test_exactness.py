@@ -107,7 +107,8 @@ def with_neighbours_aborted(engine, new, harm):
 
 
 def wipe_the_state(engine, request):
-    for name in engine.paged.state.spec.tensors:
+    """All but its count of tokens, without which the next pass would be refused."""
+    for name in engine.paged.state.spec.tensors.keys() - {"consumed"}:
         engine.paged.state.tensor(name)[:, request.leases[-1].slot] = 0
 
 

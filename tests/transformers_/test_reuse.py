@@ -250,3 +250,75 @@ def test_gemmas_image_may_follow_cached_tokens_but_not_be_split(start, name):
     for given in (types, types[:, 8:]):
         with pytest.raises(NotImplementedError, match="cannot begin inside one"):
             advance(bench.paged, [bench.row(PROMPT[:8])], ids[:, 8:], **{key: given})
+
+
+@pytest.mark.parametrize("through", ["cache", "forward"])
+@pytest.mark.parametrize("kind", ["is_causal", "types of 0", "types of 1", "unheard of"])
+def test_any_other_argument_counts_as_the_callers_own_input(start, kind, through):
+    bench = start("gpt2" if "types" in kind else "llama")
+
+    def run(row, text, **options):
+        inputs = {"is_causal": {kind: False}, "unheard of": {"adapter": 1}}.get(kind)
+        inputs = inputs or {"token_type_ids": bench.ids([int(kind[-1])] * len(text))}
+        if through == "forward":
+            advance(bench.paged, [row], [text], **inputs, **options)
+        else:
+            bench.model(bench.ids(text), past_key_values=bench.cache(row, **options), **inputs)
+
+    run(row := bench.hit([]), PROMPT)
+    bench.share(row, PROMPT)
+    with pytest.raises(ValueError, match="ids do not determine"):
+        advance(bench.paged, [bench.hit(PROMPT)], [[9]])
+    run(row, [9])
+    run(bench.hit(PROMPT), [9], same_inputs=True)
+
+    bench.share(bench.row(plain := tokens(1, 8)), plain)
+    with pytest.raises(ValueError, match="computed without (is_causal|token_type_ids|adapter)"):
+        run(bench.hit(plain), [9])
+
+
+def test_a_model_that_is_configured_to_attend_both_ways_serves_no_hit(start):
+    bench = start("llama")
+    bench.model.config.is_causal = False  # any earlier, and PagedModel refuses it
+    bench.share(bench.row(PROMPT), PROMPT)
+    with pytest.raises(ValueError, match="ids do not determine"):
+        advance(bench.paged, [bench.hit(PROMPT)], [[9]])
+
+
+def test_harmless_arguments_leave_a_row_that_serves_any_request(start):
+    bench = start("llama")
+    options = {"is_causal": True, "output_hidden_states": True, "logits_to_keep": 1, "other": None}
+    advance(bench.paged, [row := bench.hit([])], [PROMPT], **options)
+    bench.share(row, PROMPT)
+    bench.generates_as_stock(bench.cache(bench.hit(PROMPT)), [*PROMPT, 9])
+
+
+@pytest.mark.parametrize("past", [0, 4])
+@pytest.mark.parametrize("route", ["move_to", "capture"])
+def test_a_discarded_pass_is_known_in_every_lease_of_its_state(start, route, past):
+    bench = start("falcon_h1")
+    seq, state = bench.row(PROMPT[:past]) if past else bench.hit([])
+    bench.ledger.extend([seq, state], 4)
+    bench.paged.forward([(seq, state)], [PROMPT[4:8]])
+    with bench.ledger.owner("heir") as heir:
+        state = state.move_to(heir) if route == "move_to" else state.capture(heir)
+        with pytest.raises(ValueError, match="consumed 4 tokens that were not committed"):
+            bench.paged.forward([(seq, state)], [PROMPT[4:8]])
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_a_state_that_was_captured_before_its_pass_serves_nobody(start, early):
+    bench = start("falcon_h1")
+    bench.ledger.extend(row := bench.hit([]), len(PROMPT))
+    before = row[1].capture(bench.owner)
+    bench.paged.forward([row], [PROMPT])
+    capture = before if early else row[1].capture(bench.owner)
+    bench.ledger.commit([*row, capture], len(PROMPT))
+    bench.prefixes.insert(row[:1], PROMPT, checkpoint=capture)
+    cache = bench.cache(bench.hit(PROMPT))
+    if not early:
+        return bench.generates_as_stock(cache, [*PROMPT, 9])
+    with pytest.raises(ValueError, match="12 tokens committed, but has consumed only 0"):
+        bench.generates_as_stock(cache, [*PROMPT, 9])
+    with pytest.raises(ValueError, match="captured before its pass"):
+        advance(bench.paged, [bench.hit(PROMPT)], [[9]])

@@ -9,7 +9,7 @@ from transformers import Cache
 
 from kvpool import KVLease, Owner, StateLease
 from kvpool._util.arguments import instance
-from kvpool.integrations.transformers import _calls, _images, _inputs, _stamps
+from kvpool.integrations.transformers import _arguments, _calls, _images, _inputs, _stamps
 from kvpool.integrations.transformers._model import PagedModel
 from kvpool.integrations.transformers._pass import Pass, Row, checked_rows
 from kvpool.integrations.transformers._rope import MIXED
@@ -24,7 +24,7 @@ class PagedCache(Cache, _calls.Hooked):
 
     Each call of the model extends the rows, pins them, and commits if it returns. `rows` are
     leases to go on from, such as a prefix hit; without them the first call allocates its own.
-    `same_inputs` vouches that the images in those rows are this request's.
+    `same_inputs` vouches that the images and other inputs in those rows are this request's.
     """
 
     __module__ = "kvpool.integrations.transformers"
@@ -83,7 +83,8 @@ class PagedCache(Cache, _calls.Hooked):
         cached = _stamps.read(step)
         call = _inputs.Inputs(paged.model, cached, past, new, inputs)
         call.check(given=self._given)
-        _inputs.check_known(cached, [paged._knows(row) for row in self._rows])
+        own = _arguments.callers_own(paged.model, inputs)
+        _inputs.check_known(cached, [paged._knows(row) for row in self._rows], own)
         self._stamps = call.stamps(self._rotations(cached, call.length))
         self._pass = step
         self._held.enter_context(ledger.pin(self._leases(), "forward"))

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 _MEDIA = "pixel_values", "pixel_values_videos", "input_features", "mm_encoder_outputs"
 _GRIDS = "image_grid_thw", "video_grid_thw"
+_DETAILS = "image_position_ids", "video_position_ids", "input_features_mask"
 _PLACEHOLDERS = "image_token_id", "video_token_id", "audio_token_id"
 
 
@@ -25,17 +26,28 @@ def moves_positions(model: PreTrainedModel) -> bool:
     return hasattr(model.base_model, "rope_deltas")
 
 
+def arguments(model: PreTrainedModel) -> set[str]:
+    """Those that change no token before the first that `stand_ins` finds."""
+    names = {*_MEDIA, *_GRIDS, *_DETAILS}
+    if model.config.model_type == "gemma3":
+        names.add("token_type_ids")
+    elif model.config.model_type == "gemma4" or moves_positions(model):
+        names.add("mm_token_type_ids")
+    return names
+
+
 def stand_ins(model: PreTrainedModel, inputs: Mapping[str, Any]) -> torch.Tensor | bool:
     """Which new tokens have content that no id tells: `[rows, new]`, or all, or none."""
     if inputs.get("inputs_embeds") is not None:
         return True
     ids: torch.Tensor = inputs["input_ids"]
+    key = _two_way(model, inputs)
+    marked = torch.ne(inputs[key][:, -ids.shape[1] :], 0) if key else False
     if not has_images(inputs):
-        key = _two_way(model, inputs)
-        return torch.ne(inputs[key][:, -ids.shape[1] :], 0) if key else False
+        return marked
     known = [each for name in _PLACEHOLDERS if (each := getattr(model.config, name, None))]
     found = torch.isin(ids, ids.new_tensor(known))
-    return found if found.any() else True
+    return found | marked if found.any() else True
 
 
 def positions(model: PreTrainedModel, past: int, inputs: Mapping[str, Any]) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from kvpool.integrations.transformers import _images
+from kvpool.integrations.transformers import _arguments, _images
 from kvpool.integrations.transformers._stamps import Cached, Stamp, last
 
 
@@ -20,15 +20,24 @@ def check_unpadded(cached: Sequence[Cached]) -> None:
             )
 
 
-def check_known(cached: Sequence[Cached], known: Sequence[bool]) -> None:
-    """All images have the same placeholder ids, so a prefix hit may hold another request's."""
+def check_known(cached: Sequence[Cached], known: Sequence[bool], own: Sequence[str]) -> None:
+    """All images have the same placeholder ids, so a prefix hit may hold another request's.
+
+    Nor was a hit computed with the call's `own` arguments, which may be meant for the whole text.
+    """
     for row, stamps in enumerate(cached):
         if not known[row] and any(stamp.opaque for _, stamp in stamps):
             raise ValueError(
                 f"row {row} holds tokens that their ids do not determine (an image, embeddings, or "
-                "a mask or positions of the caller's own), and they may be another request's. "
-                "Pass same_inputs=True if the row is this request's own, or was matched under ids "
-                "or a salt that tell such inputs apart"
+                "a mask, positions or other argument of the caller's own), and they may be "
+                "another request's. Pass same_inputs=True if the row is this request's own, or "
+                "was matched under ids or a salt that tell such inputs apart"
+            )
+        if not known[row] and stamps and own:
+            raise ValueError(
+                f"row {row} holds tokens that were computed without {', '.join(own)}, which may "
+                "change them. Start from an empty row, or pass same_inputs=True if they are as "
+                "this request needs them"
             )
 
 
@@ -36,11 +45,15 @@ def plain_stamps(
     model: PreTrainedModel, cached: Sequence[Cached], rotation: int, inputs: dict[str, Any]
 ) -> list[list[Stamp]]:
     """For tokens that have no padding and are numbered on from their row's last."""
-    opaque = _by_token(_images.stand_ins(model, inputs), *inputs["input_ids"].shape)
+    opaque = _by_token(_undetermined(model, inputs), *inputs["input_ids"].shape)
     return [
         [Stamp(rotation, 0, end.shift, end.opaque | flag) for flag in accumulate(flags, max)]
         for end, flags in zip(map(last, cached), opaque, strict=True)
     ]
+
+
+def _undetermined(model: PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor | bool:
+    return bool(_arguments.callers_own(model, inputs)) or _images.stand_ins(model, inputs)
 
 
 def _by_token(values: torch.Tensor | bool, batch: int, new: int) -> list[list[int]]:
@@ -83,7 +96,7 @@ class Inputs:
         else:
             hidden = (mask == 0).cumsum(1).expand(batch, -1)
             self._padding = [[0, *row] for row in hidden.tolist()]
-        self._opaque = _by_token(_images.stand_ins(model, inputs), batch, new)
+        self._opaque = _by_token(_undetermined(model, inputs), batch, new)
 
         if self._mrope and inputs.get("position_ids") is None:
             if _images.has_images(inputs):

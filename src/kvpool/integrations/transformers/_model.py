@@ -9,7 +9,7 @@ from transformers import Cache, PreTrainedModel
 
 from kvpool import KVLease, KVPool, Ledger, StateLease, StatePool
 from kvpool._util.arguments import instance
-from kvpool.integrations.transformers import _calls, _images, _inputs, _stamps
+from kvpool.integrations.transformers import _arguments, _calls, _images, _inputs, _stamps
 from kvpool.integrations.transformers._pass import Pass, Row, checked_rows
 from kvpool.integrations.transformers._rope import Rope
 from kvpool.models import from_config
@@ -94,7 +94,7 @@ class PagedModel:
 
         Rows may differ in length. The books are the caller's: extend and pin before, commit after.
         A pass that would not give each row the logits of its whole text, run alone, is refused.
-        `same_inputs` vouches that the images in a hit, a fork or a backup are this request's.
+        `same_inputs` vouches that a hit, fork or backup was computed from this request's inputs.
         """
         checked = checked_rows(self.pools, rows)
         device = self.kv[0].device
@@ -116,7 +116,8 @@ class PagedModel:
         _images.place_mask(self.model, max(lengths), new, model_kwargs)
         cached, rotation = _stamps.read(step), 0
         _inputs.check_unpadded(cached)
-        _inputs.check_known(cached, [same_inputs or self._knows(row) for row in checked])
+        known = [same_inputs or self._knows(row) for row in checked]
+        _inputs.check_known(cached, known, _arguments.callers_own(self.model, model_kwargs))
         starts = [n + _stamps.last(each).shift for n, each in zip(lengths, cached, strict=True)]
         if self._rope:
             rotation = self._rope.rotation(max(starts) + new)

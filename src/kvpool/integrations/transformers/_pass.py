@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn.functional import pad
@@ -19,8 +18,9 @@ from kvpool.models._places import Place
 
 Row = tuple[Any, ...]  # a request's leases, one for each of the model's pools
 
-# The tokens in each state's bytes. `tokens` cannot tell a pass that has run from one about to.
-_consumed: WeakKeyDictionary[StateLease, int] = WeakKeyDictionary()
+# How many tokens a state's bytes hold, which the books cannot tell: they do not see a pass run.
+# It is a tensor of the state, so that it follows every move, capture, hit, backup and transfer.
+CONSUMED = "consumed"
 
 
 def checked_rows(pools: Sequence[KVPool | StatePool], given: Iterable[Sequence[Any]]) -> list[Row]:
@@ -39,6 +39,20 @@ def checked_rows(pools: Sequence[KVPool | StatePool], given: Iterable[Sequence[A
     if len({id(lease) for row in rows for lease in row}) < len(rows) * len(pools):
         raise ValueError("each row must have leases of its own, got one lease in two rows")
     return rows
+
+
+def _check_consumed(state: StateLease, consumed: int) -> None:
+    if (ahead := consumed - state.committed) > 0:
+        raise ValueError(
+            f"{state!r} has consumed {ahead} tokens that were not committed, and a "
+            "state cannot roll back: commit that pass, or release the row"
+        )
+    if ahead:
+        raise ValueError(
+            f"{state!r} has {state.committed} tokens committed, but has consumed only {consumed}: "
+            "it was captured before its pass, or committed without one. Capture after forward, "
+            "and forget or clear a prefix cache that holds this state"
+        )
 
 
 class Pass:
@@ -70,13 +84,10 @@ class Pass:
                 self._recurrent.append(self.layers[-1])
         self.state = state
         if state is not None:
-            for lease in (row[-1] for row in rows):
-                if (ahead := _consumed.get(lease, 0) - lease.committed) > 0:
-                    raise ValueError(
-                        f"{lease!r} has consumed {ahead} tokens that were not committed, and a "
-                        "state cannot roll back: commit that pass, or release the row"
-                    )
             self.slots = state.indices(row[-1] for row in rows).long()
+            self._consumed = state.tensor(CONSUMED)[0, self.slots]
+            for row, (consumed,) in zip(rows, self._consumed.tolist(), strict=True):
+                _check_consumed(row[-1], consumed)
             if self.spans[0].past:
                 self._load(state)
 
@@ -103,9 +114,8 @@ class Pass:
         names = results.keys() & self.state.spec.tensors
         stacked = {name: torch.stack(results[name]).detach() for name in names}
         stacked["conv"] = stacked["conv"][..., 1:]
-        # A row aborted during the pass has no books left, and its slot waits under the pin.
-        for state in (row[-1] for row in self.rows if not row[-1].released):
-            _consumed[state] = state.committed + self.new
+        # First, so that a state whose write is interrupted is refused.
+        self.state.tensor(CONSUMED)[:, self.slots] = self._consumed + self.new
         for name, result in stacked.items():
             tensor = self.state.tensor(name)
             tensor[:, self.slots] = result.to(tensor.dtype)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from kvpool import KVLease, StateSpec
-from kvpool.integrations.transformers._pass import Pass
+from kvpool.integrations.transformers._pass import CONSUMED, Pass
 from kvpool.models import ModelSpec
 
 _NAME = "stamp"
@@ -22,7 +22,7 @@ class Stamp(NamedTuple):
     rotation: int = 0  # see `_rope`
     padding: int = 0  # how many tokens the attention mask hid
     shift: int = 0  # the next token's position, less the number of tokens that were not hidden
-    opaque: int = 0  # 1 after an image, embeddings, or a mask or positions of the caller's own
+    opaque: int = 0  # 1 after an image, embeddings, or any other input of the caller's own
 
 
 Cached = list[tuple[int, Stamp]]  # by a token's index in its row; the row's last token comes last
@@ -31,7 +31,8 @@ Cached = list[tuple[int, Stamp]]  # by a token's index in its row; the row's las
 def with_room(spec: ModelSpec) -> ModelSpec:
     room, state = ((len(Stamp._fields),), torch.int32), spec.state
     if state is not None:
-        state = StateSpec(state.layers, {**state.tensors, _NAME: room})
+        count = (1,), torch.int32
+        state = StateSpec(state.layers, {**state.tensors, _NAME: room, CONSUMED: count})
     pools = (replace(kv, extra={**(kv.extra or {}), _NAME: (*room, (0,))}) for kv in spec.kv)
     return ModelSpec(tuple(pools), state)
 

@@ -4,9 +4,11 @@ BIN := $(VENV)/bin
 NATIVE := CMakeLists.txt $(shell find csrc bench/native -type f)
 # A file's tests share its fixtures and processes. Idle OpenMP threads must not spin on a busy core.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile
+BUILD := --quiet --no-build-isolation --no-deps --config-settings=build-dir=build/python \
+  --config-settings=cmake.define.KVPOOL_BENCH=ON
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cpp' '*.cu')
 
-.PHONY: setup demo test test-strict test-cpp test-engines test-vllm-nixl test-vllm-upstream vllm-contract soak-sglang test-packaging test-transformers-oldest lint format bench bench-vllm bench-kernels engines engines-wheel gpu-check clean
+.PHONY: setup demo test test-strict test-cpp test-engines test-vllm test-vllm-whole test-vllm-scheduler test-sglang test-vllm-nixl test-vllm-upstream vllm-contract soak-sglang test-packaging test-transformers-oldest lint format bench bench-vllm bench-kernels engines engines-wheel gpu-check clean
 
 setup: $(VENV)/.built
 
@@ -18,8 +20,7 @@ $(VENV)/.installed: requirements-dev.txt requirements-nixl.txt
 
 $(VENV)/.built: $(VENV)/.installed pyproject.toml $(NATIVE)
 	@echo "Building kvpool's native modules (about two minutes the first time)"
-	$(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable . \
-	  --config-settings=build-dir=build/python --config-settings=cmake.define.KVPOOL_BENCH=ON
+	$(BIN)/python -m pip install $(BUILD) --editable .
 	cp build/python/csrc/bindings/_native.pyi src/kvpool # for mypy and editors
 	touch $@
 
@@ -35,17 +36,29 @@ test-strict: setup
 # The engines run offline, each in its own environment, on a wheel of this tree.
 engines-wheel: setup engines
 	rm -rf build/wheel
-	$(BIN)/python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel . \
-	  --config-settings=build-dir=build/for-engines --config-settings=cmake.define.KVPOOL_CUDA=OFF
+	$(BIN)/python -m pip wheel $(BUILD) --wheel-dir build/wheel .
 	set -e; for engine in vllm sglang; do \
 	  tools/engines/python $$engine -m pip install --quiet --no-index --no-deps --force-reinstall build/wheel/*.whl; \
 	done
 
-test-engines: engines-wheel
+# Three parts, the longest first, so that `make --jobs 2` keeps two cores busy.
+test-engines: test-vllm test-sglang
+test-vllm: test-vllm-whole test-vllm-scheduler
+WHOLE_VLLM := $(wildcard tests/engines/vllm_/test_whole_engine*.py) tests/engines/vllm_/test_vllm_serve.py
+
+test-vllm-whole: engines-wheel $(VENV)/.model
+	tools/engines/python vllm -m pytest $(WHOLE_VLLM)
+
+test-vllm-scheduler: engines-wheel $(VENV)/.model
+	tools/engines/python vllm -m pytest tests/engines/vllm_ $(addprefix --ignore=,$(WHOLE_VLLM))
+
+test-sglang: engines-wheel $(VENV)/.model
+	tools/engines/python sglang -m pytest tests/engines/sglang_
+
+$(VENV)/.model: $(VENV)/.installed
 	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct \
 	  --include '*.json' --include '*.txt' --include '*.safetensors'
-	tools/engines/python vllm -m pytest tests/engines/vllm_
-	tools/engines/python sglang -m pytest tests/engines/sglang_
+	touch $@
 
 # Too slow for CI: pairs of `vllm serve` with KV crossing between them.
 test-vllm-nixl: engines-wheel

@@ -16,7 +16,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.token_buffer import TokenBuffer
 
-from kvpool._replay.traces import read_trace
+from kvpool._replay import traces
 from kvpool._replay.traces.arrival import Arrival
 from tools.engines.vllm.rig.server import Server
 
@@ -116,7 +116,7 @@ def main() -> None:
         file, model, blocks, count = WORK[name]
         count = min(count, args.requests or count)
         if args.traces:
-            arrivals = read_trace(args.traces / file, count)
+            arrivals = traces.read(args.traces / file, count)[0]
         elif name == "Mooncake":
             continue
         else:

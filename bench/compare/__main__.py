@@ -17,7 +17,7 @@ from bench.compare.cases import MOST_PEER_PAGES, REFERENCE, TITLES, all_cases
 from bench.compare.runner import PEERS, Runner
 from bench.compare.targets import Results, verdicts
 from bench.compare.work import Case
-from kvpool._replay.traces import read_trace
+from kvpool._replay import traces
 
 
 def parse() -> argparse.Namespace:
@@ -62,7 +62,7 @@ def base_case(args: argparse.Namespace) -> Case:
         layers, heads = specs[0].layers, specs[0].heads
         shape = layers, heads, math.ceil(specs[0].bytes_per_token / (4 * layers * heads))
     if args.trace:
-        trace = tuple((a.prompt, a.length - a.prompt) for a in read_trace(args.trace, None))
+        trace = tuple((a.prompt, a.length - a.prompt) for a in traces.read(args.trace, None)[0])
     else:
         chance = random.Random(0)
         trace = tuple((chance.randint(50, 2500), chance.randint(10, 400)) for _ in range(2000))

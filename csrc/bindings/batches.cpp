@@ -108,7 +108,8 @@ void bind_batches(nb::module_& module, nb::class_<LedgerHandle> ledger) {
       "A pin under which a state cannot be captured or moved, nor a windowed sequence moved.");
   ledger
       .def("alloc", alloc, "owner"_any, "wants"_a,
-           "def alloc(self, owner: Owner, *wants: tuple[KVPool, int] | StatePool | SlotPool) "
+           "def alloc(self, owner: Owner, *wants: tuple[kvpool.KVPool | BlockKVPool, int] | "
+           "kvpool.StatePool | BlockStatePool | SlotPool) "
            "-> tuple[Any, ...]"_sig,
            "One lease for each `(kv_pool, tokens)`, state pool or slot pool: all of them or none.")
       .def(

@@ -55,7 +55,7 @@ uint64_t walk(unsigned seed) {
       (lease->kind == core::Kind::kv ? seqs.emplace_back() : state) = lease.get();
     }
     while (int64_t chunk = std::min(3 + 3 * below(2), std::ssize(ids) - done)) {
-      if (!ledger.extend(seqs, {chunk}, kHere)) return;
+      if (!ledger.extend(all, {chunk}, kHere)) return;
       ledger.commit(all, {chunk}, kHere);
       done += chunk;
       Lease checkpoint = state && done % 3 == 0 ? ledger.fork(*state, owner, {}, kHere) : nullptr;

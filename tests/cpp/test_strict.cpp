@@ -99,16 +99,18 @@ struct Watched {
   void launch(std::function<void()> work) {
     device.gpu ? device.gpu->enqueue(device.stream, work) : work();
   }
-  void flip(int64_t location) {
-    launch([=, this] { kv.data[1][kv.offset(1, location, 1)] ^= std::byte{1}; });
+  void flip(int64_t location, size_t plane = 1) {
+    launch([=, this] { kv.data[plane][kv.offset(plane, location, 1)] ^= std::byte{1}; });
   }
   void flip_last_byte(const core::Lease& backup) {
     auto [offset, size] = core::saved_in(backup).parts.at(0).extents.back();
     launch([at = store.memory.host(offset + size - 1)] { *at ^= std::byte{1}; });
   }
-  Lease committed(int64_t tokens) {
+  Lease committed(int64_t tokens, std::vector<size_t> planes = {0, 1}) {
     core::Lease* seq = kv.alloc(*a, tokens).get();
-    for (int64_t at : core::locations(*seq, 0, {}, kHere)) flip(at);
+    for (int64_t at : core::locations(*seq, 0, {}, kHere)) {
+      for (size_t plane : planes) flip(at, plane);
+    }
     ledger.commit({&seq, 1}, {tokens}, kHere);
     return seq;
   }
@@ -156,10 +158,15 @@ TEST_CASE("damage surfaces once the device gets there, and names the holder of t
 }
 
 TEST_CASE("a token is missing from the first plane that has not one byte of it") {
-  Watched it(each_backend(), 0, /*wants_writes=*/true);
-  it.committed(3);  // which writes to plane 1 alone
-  CHECK(
-      it.audit().starts_with(R"(missing write: token 0 of "a" was committed, but layer 0 never)"));
+  Backend backend = each_backend();
+  for (bool wants_writes : {false, true}) {
+    Watched it(backend, 0, wants_writes);
+    it.committed(3, {1});
+    CHECK(it.audit().starts_with(
+        R"(missing write: token 0 of "a" was committed, but layer 0 never)"));
+    it.committed(3, {});
+    CHECK(it.audit().starts_with("missing write") == wants_writes);
+  }
 }
 
 TEST_CASE("a stray write to a backup is reported once") {

@@ -3,9 +3,9 @@
 import pytest
 
 import kvpool
-from kvpool._replay import builtin
+from kvpool._replay import builtin, traces
 from kvpool._replay.scheduler.request import Ending
-from kvpool._replay.traces import Arrival, read_trace
+from kvpool._replay.traces import Arrival
 from kvpool.models import from_config
 
 ROOMY = {"memory": 1 << 19, "chunk": 16}
@@ -96,7 +96,7 @@ def test_every_committed_token_was_written(sized, device, monkeypatch, drafts):
 
 
 def test_a_real_hybrid_hits_every_checkpoint_that_an_earlier_prompt_left(sized, public_data):
-    trace = read_trace(public_data / "traces" / "mooncake_conversation.jsonl")[:1000]
+    trace = traces.read(public_data / "traces" / "mooncake_conversation.jsonl")[0][:1000]
     prompts = [each._replace(output_tokens=1) for each in trace]
     left, hits = set(), 0
     for each in prompts:

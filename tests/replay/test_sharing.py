@@ -3,8 +3,8 @@
 import pytest
 
 from kvpool import KVPool, KVSpec
-from kvpool._replay import builtin
-from kvpool._replay.traces import Arrival, read_trace
+from kvpool._replay import builtin, traces
+from kvpool._replay.traces import Arrival
 from kvpool.models import ModelSpec
 
 FULL, WINDOW = KVSpec(1, 1, 8), KVSpec(3, 1, 8, window=10)
@@ -59,7 +59,7 @@ def test_a_hit_on_another_prompt_fails_the_run(sized, device, model):
 
 
 def test_one_at_a_time_the_mooncake_trace_hits_all_that_it_shares(sized, public_data):
-    trace = read_trace(public_data / "traces" / "mooncake_conversation.jsonl")
+    trace = traces.read(public_data / "traces" / "mooncake_conversation.jsonl")[0]
     prompts = [each._replace(output_tokens=1) for each in trace]  # Outputs are never shared.
     sizes = {"memory": 1 << 33, "page_size": 512, "chunk": 1 << 20, "max_running": 1}
     summary = sized(MODELS["full"], prompts, "meta", **sizes).run()

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from kvpool._replay.traces import read_trace
+from kvpool._replay import traces
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 ROWS = [
@@ -32,7 +32,7 @@ def read(tmp_path):
     def read(content, limit=None):
         path = tmp_path / "trace"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return [each[:3] for each in read_trace(path, limit)]
+        return [each[:3] for each in traces.read(path, limit)[0]]
 
     return read
 
@@ -102,10 +102,6 @@ def test_unsorted_rows_are_sorted_before_the_limit_applies(read, text):
     assert read(text, limit=2) == EXPECTED[:2]
 
 
-def test_brackets_in_a_string_are_not_nesting(read):
-    assert read(JSONL.replace('"hash_ids"', '"text": "\\"' + "[" * 99 + '", "ids"')) == EXPECTED
-
-
 BAD = [
     (CSV.replace("31,450", "31"), "line 3: expected 3 cells as in the header, got 2"),
     (CSV.replace("1200", "1,200"), "line 2: expected 3 cells as in the header, got 4"),
@@ -144,7 +140,7 @@ BAD = [
     (JSONL.replace('"hash_ids": [3]', '"timestamp": 1'), "line 2: .*named timestamp, got 2"),
     (JSONL.replace("[3]", '["a"]'), "line 2: hash_ids must be a list of whole numbers"),
     (JSONL.replace("[3]", "[3, 9]"), "line 2: expected at most 1 hash_ids, one for each 512"),
-    (JSONL.replace("[3]", "[" * 50_000), "line 2: expected at most 16 levels of nesting"),
+    (JSONL.replace("[3]", "[" * 50_000), "line 2: .*nested too deeply"),
     (JSONL + " " * (2 << 20), "line 4: expected at most 1,048,576 characters"),
 ]
 

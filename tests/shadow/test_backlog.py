@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import kvpool
-from kvpool.integrations.sglang import _backlog
+from kvpool.integrations.sglang._watch import backlog as _backlog
 
 
 class Late:

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvpool.models._config import Config
 from kvpool.models._layouts import BOTH, FULL, RECURRENT, SLIDING
-from kvpool.models._model import ModelSpec, _language_model, _layer_spec
+from kvpool.models._spec import ModelSpec, _language_model, _layer_spec
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ def test_one_module_imports_from_vllm():
 @pytest.mark.parametrize(
     ("variable", "cls", "our_own"),
     [
-        ("request", "Request", {"kvpool_key", "kvpool_holding"}),
+        ("request", "Request", {"kvpool_key", "kvpool_allocation"}),
         ("lora", "LoRARequest", set()),
         ("scheduler", "Scheduler", {"fail", "adapter_changed"}),
     ],

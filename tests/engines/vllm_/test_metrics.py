@@ -29,7 +29,7 @@ def test_they_reach_the_front_end_and_no_logger_of_vllms(start, monkeypatch, kin
         )
 
     server.scheduler.make_stats = over_the_wire
-    units = {"pool": pool, "unit": "page" if kind == "pool" else "block"}
+    units = {"pool": pool, "unit": "block"}
     server.submit("first", list(range(40)))
     server.step()
     assert metric("units", state="held", **units) == 3

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from kvpool._replay.traces import read_trace
+from kvpool._replay import traces
 from tools.engines.vllm.rig.server import chats, traced
 
 pytestmark = pytest.mark.filterwarnings("error::kvpool.StalledPinWarning")
@@ -63,7 +63,7 @@ def test_a_full_server_with_aborts_schedules_as_stock_vllm_does(start, model, ov
     ],
 )
 def test_a_real_trace_raises_no_alarm(start, public_data, trace, model, blocks):
-    work = traced(read_trace(public_data / "traces" / trace, 200), shrink=8)
+    work = traced(traces.read(public_data / "traces" / trace, 200)[0], shrink=8)
     hybrid = model != "attention"
     options = {"model": model, "overlap": hybrid, "connector": hybrid, "budget": 2048}
     server, _ = run_both(start, work, load=32, blocks=blocks, **options)

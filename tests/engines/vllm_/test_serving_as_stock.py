@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvpool._replay.traces import read_trace
+from kvpool._replay import traces
 from tools.engines.vllm.rig.server import chats, traced
 from tools.engines.vllm.rig.shapes import full, state
 
@@ -45,7 +45,7 @@ def hits(run):
 def test_with_full_attention_every_plan_equals_stocks(
     start, public_data, trace, blocks, tight, overlap
 ):
-    work = traced(read_trace(public_data / "traces" / trace, 500), shrink=4)
+    work = traced(traces.read(public_data / "traces" / trace, 500)[0], shrink=4)
     stock, pool = both(start, work, 64, overlap=overlap, blocks=blocks, budget=2048)
     for number, (expected, got) in enumerate(zip(stock, pool, strict=True)):
         assert got == expected, f"step {number}"
@@ -92,7 +92,7 @@ def test_also_at_an_interval_and_with_states_alone(start, model, interval):
 
 
 def test_a_hybrid_that_is_short_of_memory_computes_no_more_prefill_than_stock(start, public_data):
-    trace = read_trace(public_data / "traces" / MOONCAKE, 120)
+    trace = traces.read(public_data / "traces" / MOONCAKE, 120)[0]
     work = [(prompt[:7000], 8 * outputs) for prompt, outputs in traced(trace, shrink=8)]
     options = {"model": [full(64), *[state(64)] * 3], "blocks": 600, "budget": 1024}
     stock, pool = both(start, work, 32, overlap=True, **options)
@@ -106,7 +106,7 @@ def test_a_hybrid_that_is_short_of_memory_computes_no_more_prefill_than_stock(st
 @pytest.mark.parametrize("blocks", [60_000, 12_000], ids=["roomy", "tight"])
 @pytest.mark.parametrize("model", ["5 windows", "3 states"])
 def test_on_a_real_trace_too(start, public_data, model, blocks):
-    work = traced(read_trace(public_data / "traces" / MOONCAKE, 700), shrink=2)
+    work = traced(traces.read(public_data / "traces" / MOONCAKE, 700)[0], shrink=2)
     work = ((prompt, min(outputs, 20)) for prompt, outputs in work)
     blocks //= 4 if model == "3 states" else 1
     stock, pool = both(start, work, 16, model=model, overlap=True, blocks=blocks, budget=8192)

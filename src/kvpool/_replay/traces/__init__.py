@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 
-from kvpool._replay.traces import formats, json_lines, sessions, tables
+from kvpool._replay.traces import csv_tables, formats, json_lines, sessions
 from kvpool._replay.traces.arrival import Arrival
 from kvpool._replay.traces.lines import Lines
-from kvpool._replay.traces.reading import Reading
+from kvpool._replay.traces.rows import Reading
 from kvpool._util.files import open_text, undecodable
 
-__all__ = ["Arrival", "Source", "read", "read_trace"]
+__all__ = ["Arrival", "Source", "read"]
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,6 @@ class Source:
         )
 
 
-def read_trace(path: str | Path, limit: int | None = None) -> list[Arrival]:
-    return read(path, limit)[0]
-
-
 def read(
     path: str | Path,
     limit: int | None = None,
@@ -69,7 +65,7 @@ def read(
                 if first.lstrip().startswith(("{", "[")):
                     format, records = json_lines.parse(text, own or formats.JSON_LINES)
                 else:
-                    format, records = tables.parse(text, own or formats.TABLES)
+                    format, records = csv_tables.parse(text, own or formats.TABLES)
                 reading = Reading(format, time_unit, block_size)
                 found = map(reading.row, records)
                 rows = (

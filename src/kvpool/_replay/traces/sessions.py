@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from kvpool._replay.traces.arrival import Arrival
 from kvpool._replay.traces.fields import MAX_TOKENS
-from kvpool._replay.traces.reading import Row
+from kvpool._replay.traces.rows import Row
 
 _MOST_BLOCKS = 4096  # Each turn has its own list of them.
 

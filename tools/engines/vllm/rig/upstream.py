@@ -53,7 +53,7 @@ class GroupTables:
     def req_to_blocks(self):
         manager, tables = self._manager, collections.defaultdict(list)
         counts = _reference_counts(manager)
-        for id in manager.holdings:
+        for id in manager.allocations:
             tables[id] = [
                 SimpleNamespace(**b._asdict(), ref_cnt=counts[b.block_id])
                 if b.block_id
@@ -64,7 +64,7 @@ class GroupTables:
 
     @property
     def num_cached_block(self):
-        return {id: h.cached_columns()[self.place] for id, h in self._manager.holdings.items()}
+        return {id: h.cached_columns()[self.place] for id, h in self._manager.allocations.items()}
 
 
 class PoolTables:
@@ -85,7 +85,7 @@ class PoolTables:
 
 
 def _reference_counts(manager):
-    tables = (table for id in manager.holdings for table in manager.get_block_ids(id))
+    tables = (table for id in manager.allocations for table in manager.get_block_ids(id))
     return collections.Counter(id for table in tables for id in table if id)
 
 

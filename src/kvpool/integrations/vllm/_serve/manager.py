@@ -9,12 +9,12 @@ from kvpool.integrations._engine.books import Books
 from kvpool.integrations.vllm import _vllm
 from kvpool.integrations.vllm._serve import keys, states
 from kvpool.integrations.vllm._serve.allocation import Allocation
+from kvpool.integrations.vllm._serve.block_tables import Hit, Tables
 from kvpool.integrations.vllm._serve.events import RouterEvents
 from kvpool.integrations.vllm._serve.groups import Groups
 from kvpool.integrations.vllm._serve.needs import Needs
 from kvpool.integrations.vllm._serve.pins import Pins
 from kvpool.integrations.vllm._serve.readings import Readings
-from kvpool.integrations.vllm._serve.tables import Hit, Tables
 
 _WAITING = _vllm.RequestStatus.WAITING, _vllm.RequestStatus.PREEMPTED
 _RUNNING = _vllm.RequestStatus.RUNNING
@@ -80,34 +80,34 @@ class Manager(Readings):
     ) -> Any:
         if admission or request.status is not _RUNNING:
             return self._admit(request, num_new_tokens, num_lookahead_tokens, **admission)
-        holding: Allocation = request.kvpool_holding
+        allocation: Allocation = request.kvpool_allocation
         start = request.num_computed_tokens
-        if start + num_new_tokens + num_lookahead_tokens <= holding.room:
+        if start + num_new_tokens + num_lookahead_tokens <= allocation.room:
             return self.empty_kv_cache_blocks
-        if holding.request is None:
-            self.report_use(holding)
+        if allocation.request is None:
+            self.report_use(allocation)
             return None
-        holding.settle(processed := start - request.num_in_flight_tokens)
-        if holding.room < 0:
-            holding.trim(processed)
-        return self._grow(holding, start, start + num_new_tokens, num_lookahead_tokens)
+        allocation.settle(processed := start - request.num_in_flight_tokens)
+        if allocation.room < 0:
+            allocation.trim(processed)
+        return self._grow(allocation, start, start + num_new_tokens, num_lookahead_tokens)
 
-    def _grow(self, holding: Allocation, start: int, end: int, lookahead: int) -> Tables | None:
-        request, states = holding.request, holding.states
-        before, state_start = holding.widths, states.width if states else 0
+    def _grow(self, allocation: Allocation, start: int, end: int, lookahead: int) -> Tables | None:
+        request, states = allocation.request, allocation.states
+        before, state_start = allocation.widths, states.width if states else 0
         processed = start - request.num_in_flight_tokens
         if self.pins.covers_steps:
-            self.pins.cover_windows(holding, processed)
-        if not holding.grow(start, end, lookahead):
+            self.pins.cover_windows(allocation, processed)
+        if not allocation.grow(start, end, lookahead):
             return None
-        if holding.published + self.groups.page <= holding.prefill_end:
+        if allocation.published + self.groups.page <= allocation.prefill_end:
             self._scheduled[request.request_id] = end
         if states and states.inside:
             self._inside[request.request_id] = start
-        holding.measure_room(processed, end)
+        allocation.measure_room(processed, end)
         if self._zeroes:
-            self._to_zero += holding.pages_from(before)
-        return Tables(holding, before, state_start)
+            self._to_zero += allocation.pages_from(before)
+        return Tables(allocation, before, state_start)
 
     def _admit(
         self,
@@ -129,64 +129,64 @@ class Manager(Readings):
         groups, hit, loaded = self.groups, num_new_computed_tokens, num_external_computed_tokens
         start = min(request.num_computed_tokens + hit + loaded, groups.max_len)
         end = start + num_new_tokens
-        holding = self.holdings.get(request.request_id)
-        if holding:
-            holding.settle(processed := start - request.num_in_flight_tokens)
-            holding.trim(processed)
-        elif request.num_computed_tokens and "kvpool_holding" in vars(request):
-            self.report_use(request.kvpool_holding)
+        allocation = self.allocations.get(request.request_id)
+        if allocation:
+            allocation.settle(processed := start - request.num_in_flight_tokens)
+            allocation.trim(processed)
+        elif request.num_computed_tokens and "kvpool_allocation" in vars(request):
+            self.report_use(request.kvpool_allocation)
             return None
         spare = groups.blocks.available - (new_computed_blocks.needs if hit else 0)
         if has_scheduled_reqs and request.status in _WAITING:
             spare -= self.watermark_blocks
-        needs = Needs(groups, request, holding, hit, start)
+        needs = Needs(groups, request, allocation, hit, start)
         if (
             (full_sequence_must_fit and needs.for_prompt() > spare)
             or needs.for_pass(end, lookahead, after_load=loaded > 0) > spare - reserved_blocks
             or (hit and self._state_is_being_computed(request, hit))
         ):
             return None
-        is_new, holding = holding is None, holding or self._open(request, hit)
-        before = list(holding.widths)
+        is_new, allocation = allocation is None, allocation or self._open(request, hit)
+        before = list(allocation.widths)
         if loaded:
-            holding.expect_load(start)
+            allocation.expect_load(start)
         elif hit:
-            holding.skip_to(start)
+            allocation.skip_to(start)
         if self._zeroes:
-            self._to_zero += holding.pages_from(before, but=skip_zeroing_group_ids)
-        tables = self._grow(holding, start, end, lookahead)
+            self._to_zero += allocation.pages_from(before, but=skip_zeroing_group_ids)
+        tables = self._grow(allocation, start, end, lookahead)
         assert tables or not is_new, "it has taken more blocks than were counted"
         if delay_cache_blocks and tables:
-            self.pins.begin_transfer(holding, "load")
+            self.pins.begin_transfer(allocation, "load")
         return tables
 
     def _open(self, request: Any, hit: int) -> Allocation:
         groups, owner = self.groups, self._books.ledger.owner(request.request_id)
         key = None if groups.cache is None else self.key_of(request)
-        holding = request.kvpool_holding = Allocation(groups, owner, request, key, hit)
-        self.holdings[request.request_id] = holding
+        allocation = request.kvpool_allocation = Allocation(groups, owner, request, key, hit)
+        self.allocations[request.request_id] = allocation
         matched: tuple[Any, ...] = ()
         if groups.cache is not None and key is not None:
             matched = groups.cache.match(owner, key.for_lookup(), salt=key.salt, limit=hit)
-        holding.adopt(matched, groups.ledger.alloc(owner, *groups.uncached))
+        allocation.adopt(matched, groups.ledger.alloc(owner, *groups.uncached))
         if self.events and hit and request.kv_cache_report_mode == "full":
             self.events.report_hit(request, hit)
-        return holding
+        return allocation
 
     def _state_is_being_computed(self, request: Any, hit: int) -> bool:
         """A pass can read pages that it is writing, but copies a state before it runs."""
         key = request.kvpool_key
         return any(at == hit and keys.agree(other, key, hit) for at, other in self._new_states)
 
-    def report_use(self, holding: Allocation) -> None:
+    def report_use(self, allocation: Allocation) -> None:
         """Of one that has been freed. Its spent lease names that."""
         with self._books.surviving():
-            if holding.witness:
-                holding.witness.extend(1)
+            if allocation.witness:
+                allocation.witness.extend(1)
 
     def record_blocks_for_zeroing(self, request_id: str, start_token: int) -> None:
         starts = [group.pages(start_token) for group in self.groups.paged]
-        self._to_zero += self.holdings[request_id].pages_from(starts)
+        self._to_zero += self.allocations[request_id].pages_from(starts)
 
     def take_new_block_ids(self) -> list[int]:
         ids, self._to_zero = self._to_zero, []
@@ -200,14 +200,14 @@ class Manager(Readings):
         pins = []
         while self._inside:
             request_id, start = self._inside.popitem()
-            holding = self.holdings[request_id]
-            assert holding.states
-            ((tokens, column),) = holding.states.inside.items()
+            allocation = self.allocations[request_id]
+            assert allocation.states
+            ((tokens, column),) = allocation.states.inside.items()
             for group, state in zip(self.groups.states, column, strict=True):
                 orders.setdefault(group.place, {})[request_id] = tokens - start, state.slot
             if self.pins.covers_steps:
-                pins.append(self.pins.cover_step(holding, column))
-            states.release(holding.states.inside)
+                pins.append(self.pins.cover_step(allocation, column))
+            states.release(allocation.states.inside)
         return orders, pins
 
     # Caching
@@ -221,22 +221,22 @@ class Manager(Readings):
         if not self._scheduled:
             return
         for request_id, end in self._scheduled.items():
-            holding = self.holdings[request_id]
-            if key := holding.key:
-                before = holding.published
-                self._new_states += [(tokens, key) for tokens in holding.publish(end)]
-                if self.groups.reads_early and holding.published > before:
+            allocation = self.allocations[request_id]
+            if key := allocation.key:
+                before = allocation.published
+                self._new_states += [(tokens, key) for tokens in allocation.publish(end)]
+                if self.groups.reads_early and allocation.published > before:
                     self._new_windows.append((before + self.groups.page, key))
         self._scheduled.clear()
 
     def cache_blocks(self, request: Any, num_computed_tokens: int) -> None:
         """vLLM says this of every result, but only a load's is news."""
         if request.status is _vllm.RequestStatus.WAITING_FOR_REMOTE_KVS and (
-            holding := self.holdings.get(request.request_id)
+            allocation := self.allocations.get(request.request_id)
         ):
-            holding.loaded = 0
+            allocation.loaded = 0
             # Its last token is computed again, and a state that has consumed it is no checkpoint.
-            holding.publish(min(num_computed_tokens, request.num_tokens - 1))
+            allocation.publish(min(num_computed_tokens, request.num_tokens - 1))
 
     def take_events(self) -> list[Any]:
         return self.events.take() if self.events else []
@@ -253,21 +253,21 @@ class Manager(Readings):
     def evict_blocks(self, block_ids: set[int]) -> None:
         """A connector says that these are not what they should be. A load is cached only once it
         has succeeded, so they seldom are; the cache cannot forget less than a whole salt."""
-        for holding in self.holdings.values():
-            if self.groups.cache is None or not (key := holding.key):
+        for allocation in self.allocations.values():
+            if self.groups.cache is None or not (key := allocation.key):
                 continue
-            for ids, cached in zip(holding.ids(), holding.cached_columns(), strict=True):
+            for ids, cached in zip(allocation.ids(), allocation.cached_columns(), strict=True):
                 if not block_ids.isdisjoint(filter(None, ids)):
-                    holding.key = None
+                    allocation.key = None
                 if not block_ids.isdisjoint(filter(None, ids[:cached])):
                     self.groups.cache.forget(key.salt)
 
     def rekey(self, request: Any, *, keep_caching: bool) -> None:
         """What its KV depends on has changed."""
         vars(request).pop("kvpool_key", None)
-        if (holding := self.holdings.get(request.request_id)) and holding.key:
-            holding.key = self.key_of(request) if keep_caching else None
-            holding.prefill_end, holding.room = request.num_tokens, -1
+        if (allocation := self.allocations.get(request.request_id)) and allocation.key:
+            allocation.key = self.key_of(request) if keep_caching else None
+            allocation.prefill_end, allocation.room = request.num_tokens, -1
 
     # Letting go
 
@@ -276,9 +276,9 @@ class Manager(Readings):
     ) -> None:
         """Before a send. Whoever loads a whole prompt computes its last token again, and needs
         that token's window."""
-        if holding := self.holdings.get(request_id):
-            holding.publish_all()
-            holding.trim(processed_computed_tokens - 1)
+        if allocation := self.allocations.get(request_id):
+            allocation.publish_all()
+            allocation.trim(processed_computed_tokens - 1)
 
     def free(self, request: Any) -> None:
         """vLLM also frees a request that holds nothing, as when it aborts one that is waiting."""
@@ -289,25 +289,25 @@ class Manager(Readings):
         return self._free(request, behind_a_step=True)
 
     def _free(self, request: Any, *, behind_a_step: bool) -> list[Pin]:
-        holding: Allocation | None = vars(request).get("kvpool_holding")
-        if holding is None or holding.request is None:
-            if holding and holding.final and holding.witness:
-                holding.witness.release()  # the books name it
+        allocation: Allocation | None = vars(request).get("kvpool_allocation")
+        if allocation is None or allocation.request is None:
+            if allocation and allocation.final and allocation.witness:
+                allocation.witness.release()  # the books name it
             return []
-        holding.publish_all()  # first, since a pinned state cannot be cached
-        pins = [self.pins.cover_step(holding)] if behind_a_step else []
+        allocation.publish_all()  # first, since a pinned state cannot be cached
+        pins = [self.pins.cover_step(allocation)] if behind_a_step else []
         if not request.is_finished() and not self.is_preempting:
             self.freed_unfinished.append(request)
             if request.status is _RUNNING and self._books.logging:
-                self.pins.doubtful.append(self.pins.cover_step(holding))
-        del self.holdings[request.request_id]
+                self.pins.doubtful.append(self.pins.cover_step(allocation))
+        del self.allocations[request.request_id]
         self._scheduled.pop(request.request_id, None)
         self._inside.pop(request.request_id, None)
-        holding.owner.retire(holding.end(preempted=self.is_preempting))
+        allocation.owner.retire(allocation.end(preempted=self.is_preempting))
         return pins
 
     def close(self) -> None:
         """At shutdown, when requests in flight are no leak."""
-        self._books.end(holding.owner for holding in self.holdings.values())
-        self.holdings.clear()
+        self._books.end(allocation.owner for allocation in self.allocations.values())
+        self.allocations.clear()
         self.pins.transfers.clear()

@@ -10,7 +10,7 @@ from kvpool.integrations.vllm._serve.states import States
 class Needs(NamedTuple):
     groups: Groups
     request: Any
-    holding: Allocation | None
+    allocation: Allocation | None
     hit: int  # the tokens that a match will bring, if it holds nothing yet
     start: int  # where its next pass starts
 
@@ -31,8 +31,8 @@ class Needs(NamedTuple):
         """`at_once` counts no more of a window than it can need at one time."""
         count = 0
         for i, group in enumerate(self.groups.paged):
-            if self.holding:
-                had = self.holding.widths[i]
+            if self.allocation:
+                had = self.allocation.widths[i]
             else:
                 behind = group.behind(group.resumes_at(self.request, self.start))
                 had = max(self.hit // group.block_size * group.is_cached, behind)
@@ -41,8 +41,8 @@ class Needs(NamedTuple):
         return count
 
     def _others(self, end: int) -> int:
-        rings = 0 if self.holding else len(self.groups.rings)
+        rings = 0 if self.allocation else len(self.groups.rings)
         if not self.groups.states:
             return rings
-        states = (self.holding and self.holding.states) or States(self.groups)
+        states = (self.allocation and self.allocation.states) or States(self.groups)
         return rings + states.lacking(self.request, self.start, end)

@@ -15,23 +15,23 @@ class Pins:
         self.slid: list[Pin] = []  # on windows that have moved on during this step
         self.doubtful: list[Pin] = []  # in log mode, on what was freed of a running request
 
-    def begin_transfer(self, holding: Allocation, what: str) -> None:
-        id = holding.request.request_id
+    def begin_transfer(self, allocation: Allocation, what: str) -> None:
+        id = allocation.request.request_id
         if id not in self.transfers:
-            self.transfers[id] = self._books.hold([holding.owner], f"{what} of {id}")
+            self.transfers[id] = self._books.hold([allocation.owner], f"{what} of {id}")
 
     def end_transfers(self, request_ids: Iterable[str]) -> None:
         self.release(self.transfers.pop(id) for id in request_ids if id in self.transfers)
 
-    def cover_step(self, holding: Allocation, leases: Sequence[Lease] = ()) -> Pin:
+    def cover_step(self, allocation: Allocation, leases: Sequence[Lease] = ()) -> Pin:
         """On these leases, or else on all that it holds."""
-        label = f"a step in flight of {holding.owner.id}"
-        return self._books.hold(leases or [holding.owner], label)
+        label = f"a step in flight of {allocation.owner.id}"
+        return self._books.hold(leases or [allocation.owner], label)
 
-    def cover_windows(self, holding: Allocation, processed: int) -> None:
+    def cover_windows(self, allocation: Allocation, processed: int) -> None:
         """A window gives up what lies behind its cached tokens, which a pass may still read."""
-        if holding.windows and holding.published > processed:
-            self.slid.append(self.cover_step(holding, holding.windows))
+        if allocation.windows and allocation.published > processed:
+            self.slid.append(self.cover_step(allocation, allocation.windows))
 
     def release(self, pins: Iterable[Pin]) -> None:
         for pin in pins:

@@ -7,17 +7,17 @@ from typing import Any
 from kvpool import Probe
 from kvpool.integrations.vllm import _vllm
 from kvpool.integrations.vllm._serve.allocation import Allocation
+from kvpool.integrations.vllm._serve.block_tables import Ids, NoTables, Tables
 from kvpool.integrations.vllm._serve.groups import Groups
 from kvpool.integrations.vllm._serve.keys import Key
 from kvpool.integrations.vllm._serve.needs import Needs
 from kvpool.integrations.vllm._serve.states import States
-from kvpool.integrations.vllm._serve.tables import Ids, NoTables, Tables
 
 
 class Readings:
     def __init__(self, groups: Groups, kv_cache_config: Any, *, collect_stats: bool) -> None:
         self.groups, self.kv_cache_config = groups, kv_cache_config
-        self.holdings: dict[str, Allocation] = {}
+        self.allocations: dict[str, Allocation] = {}
         self.reloads = Counter[int]()  # of each adapter's id
         self.enable_caching = groups.cache is not None
         self.prefix_cache_stats = _vllm.PrefixCacheStats() if collect_stats else None
@@ -71,16 +71,16 @@ class Readings:
         return count if inside == stop else stop - start
 
     def estimate_cached_tokens(self, request: Any) -> int:
-        holding = self.holdings.get(request.request_id)
-        return holding.reusable if holding else 0
+        allocation = self.allocations.get(request.request_id)
+        return allocation.reusable if allocation else 0
 
     def get_blocks(self, request_id: str) -> Tables | NoTables:
-        holding = self.holdings.get(request_id)
-        return Tables(holding) if holding else self.empty_kv_cache_blocks
+        allocation = self.allocations.get(request_id)
+        return Tables(allocation) if allocation else self.empty_kv_cache_blocks
 
     def get_block_ids(self, request_id: str) -> Ids:
-        holding = self.holdings.get(request_id)
-        return holding.ids() if holding else tuple([] for _ in self.groups.all)
+        allocation = self.allocations.get(request_id)
+        return allocation.ids() if allocation else tuple([] for _ in self.groups.all)
 
     def get_block_ids_for_computed_tokens(self, request_id: str, num_computed_tokens: int) -> Ids:
         tables = self.get_block_ids(request_id)
@@ -112,7 +112,9 @@ class Readings:
         lengths = SimpleNamespace(
             num_tokens=num_tokens_main_model, num_prompt_tokens=num_prompt_tokens
         )
-        needs = Needs(self.groups, lengths, self.holdings.get(request_id), 0, total_computed_tokens)
+        needs = Needs(
+            self.groups, lengths, self.allocations.get(request_id), 0, total_computed_tokens
+        )
         return needs.for_prompt(drafts=num_tokens - num_tokens_main_model)
 
     # Only hits inside a block, and connectors that start-up refuses, would have anything to take.

@@ -15,7 +15,7 @@ from kvpool.integrations.vllm._base import Base
 from kvpool.integrations.vllm._serve import support
 from kvpool.integrations.vllm._serve.manager import Manager
 
-_owner_of = operator.attrgetter("kvpool_holding.owner")
+_owner_of = operator.attrgetter("kvpool_allocation.owner")
 
 
 class Serving(Base):
@@ -95,21 +95,21 @@ class Serving(Base):
         while manager.freed_unfinished:
             request = manager.freed_unfinished.pop()
             goes_on = request.num_computed_tokens and not request.is_finished()
-            if goes_on and request.kvpool_holding.request is None:
-                manager.report_use(request.kvpool_holding)
+            if goes_on and request.kvpool_allocation.request is None:
+                manager.report_use(request.kvpool_allocation)
                 self.fail(request)
         pins.release(pins.doubtful)
         pins.doubtful.clear()
 
     def _check_leaks(self) -> None:
-        holdings = self.kv_cache_manager.holdings
+        allocations = self.kv_cache_manager.allocations
         live, lost = [*map(_owner_of, self.running)], set()
-        if len(live) != len(holdings) or self.kv_cache_manager.freed_unfinished:
+        if len(live) != len(allocations) or self.kv_cache_manager.freed_unfinished:
             lost = self._lost()
-            live = [holding.owner for id, holding in holdings.items() if id not in lost]
+            live = [allocation.owner for id, allocation in allocations.items() if id not in lost]
         self.ledger.check(live)
         for id in lost:  # it was logged
-            request = holdings[id].request
+            request = allocations[id].request
             if self.requests.get(id) is not request:
                 self._free_request_blocks(request)
             elif request.is_finished():
@@ -119,7 +119,7 @@ class Serving(Base):
 
     def _lost(self) -> set[str]:
         """Whoever holds blocks must be running, waiting, failing or known to a connector."""
-        lost = self.kv_cache_manager.holdings.keys() - self._pins.transfers.keys()
+        lost = self.kv_cache_manager.allocations.keys() - self._pins.transfers.keys()
         lost -= self.grammar_compile_error_reqs.keys()
         for queue in self.running, self.kv_holding_waiting, self.waiting, self.async_kv_waiting:
             if lost:
@@ -146,9 +146,9 @@ class Serving(Base):
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
         result = super()._free_request(request, *args, **kwargs)
-        holding = self.kv_cache_manager.holdings.get(request.request_id)
-        if holding and request.request_id in self._kv_transfer_req_ids:  # its free was delayed
-            self._pins.begin_transfer(holding, "send")
+        allocation = self.kv_cache_manager.allocations.get(request.request_id)
+        if allocation and request.request_id in self._kv_transfer_req_ids:  # its free was delayed
+            self._pins.begin_transfer(allocation, "send")
         return result
 
     def _free_blocks(self, request: Any) -> None:
@@ -176,9 +176,9 @@ class Serving(Base):
     # Going back
 
     def _update_waiting_for_remote_kv(self, request: Any) -> None:
-        holding = self.kv_cache_manager.holdings.get(request.request_id)
+        allocation = self.kv_cache_manager.allocations.get(request.request_id)
         failed = request.request_id in self.failed_recving_kv_req_ids
-        if failed and holding and holding.lacks_its_window():
+        if failed and allocation and allocation.lacks_its_window():
             request.num_computed_tokens = 0
         super()._update_waiting_for_remote_kv(request)
 

@@ -17,17 +17,17 @@ class Block(NamedTuple):
 class Tables:
     """A request's blocks, or those that a step added. It reads them only when it is asked."""
 
-    __slots__ = ("_holding", "_starts", "_state_start")
+    __slots__ = ("_allocation", "_starts", "_state_start")
 
     def __init__(
-        self, holding: Allocation, starts: list[int] | None = None, state_start: int = 0
+        self, allocation: Allocation, starts: list[int] | None = None, state_start: int = 0
     ) -> None:
-        self._holding, self._starts, self._state_start = holding, starts, state_start
+        self._allocation, self._starts, self._state_start = allocation, starts, state_start
 
     def get_block_ids(
         self, allow_none: bool = False, *, group_ids: Iterable[int] | None = None
     ) -> Ids | None:
-        ids = self._holding.ids(self._starts, self._state_start)
+        ids = self._allocation.ids(self._starts, self._state_start)
         if group_ids is not None:
             ids = tuple(ids[group] for group in group_ids)
         return None if allow_none and not any(ids) else ids
@@ -49,7 +49,7 @@ class Tables:
         return ids[cached:]
 
     def _with_cached_columns(self) -> Iterator[tuple[list[int], int]]:
-        return zip(self._holding.ids(), self._holding.cached_columns(), strict=True)
+        return zip(self._allocation.ids(), self._allocation.cached_columns(), strict=True)
 
 
 class NoTables:

@@ -13,7 +13,7 @@ struct Plane {
   int64_t layer;       // for reports
   int64_t unit_bytes;  // derived: this plane's share of a unit,
   int64_t packed;      // and where that share starts when a unit's planes lie end to end
-  int64_t twin;        // the same tensor of the layer before, round the end: an index, or its own
+  int64_t twin = 0;    // the same tensor of the layer before, round the end: an index, or its own
   bool is_narrow = false;  // a token's few small numbers may by right equal any pattern of bytes
 
   KVPOOL_BODY std::byte* unit(int64_t unit) const { return base + unit * unit_stride; }

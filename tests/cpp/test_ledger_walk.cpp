@@ -26,7 +26,8 @@ uint64_t walk(unsigned seed) {
   std::vector<core::UnitPool*> mixes[] = {
       {&kv}, {&window}, {&kv, &window}, {&states, &kv}, {&window, &states, &kv}};
   core::Store& store = ledger.add<core::Store>("host", 200);
-  core::PrefixCache cache(mixes[seed % std::size(mixes)], seed > 5 ? &store : nullptr, seed > 5);
+  core::PrefixCache cache(mixes[seed % std::size(mixes)],
+                          {.host = seed > 5 ? &store : nullptr, .events = seed > 5});
   std::vector<Owner> owners(4);
   std::vector<Lease> leases;
   std::vector<core::Ref<core::Pin>> pins;
@@ -155,7 +156,7 @@ uint64_t walk(unsigned seed) {
     }
   }
   CHECK(refused > 0);
-  CHECK(ledger.prefix_hit_tokens > 0);
+  CHECK(ledger.hits.found > 0);
   CHECK(kv.stock.evicted + window.stock.evicted > 0);
   for (Owner& owner : owners) ledger.retire(*owner, kHere);
   for (auto& pin : pins) ledger.release(*pin, kHere);

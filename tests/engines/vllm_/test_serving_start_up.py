@@ -16,6 +16,11 @@ from tools.engines.vllm.rig.planning import configure
 from tools.engines.vllm.rig.shapes import Layer, chunked, full, state, window
 
 WATCHER = "name kvpool.integrations.vllm.Scheduler$"
+UNLISTED = KVTransferConfig(
+    "PrefillBenchConnector",
+    kv_role="kv_both",
+    kv_connector_extra_config={"uncached_prompt_tokens": 1},
+)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +34,7 @@ WATCHER = "name kvpool.integrations.vllm.Scheduler$"
         ({"model": "hybrid-cow", "prefix_match_unit": 16}, "hits inside a block"),
         ({"connector": True}, "SlowConnector works on vLLM's own block pool"),
         (
-            {"kv_transfer_config": KVTransferConfig("PrefillBenchConnector", kv_role="kv_both")},
+            {"kv_transfer_config": UNLISTED, "enable_prefix_caching": False},
             "PrefillBenchConnector has not been run",
         ),
     ],

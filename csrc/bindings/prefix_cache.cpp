@@ -27,7 +27,7 @@ std::vector<core::UnitPool*> to_pools(nb::handle objects) {
   for (nb::handle object : objects) {
     UnitPoolHandle* pool = nullptr;
     if (!nb::try_cast(object, pool) || !pool || pool->pool->kind == core::Kind::slot) {
-      wrong_type("each of pools", "a KVPool or a StatePool", object);
+      wrong_type("each of pools", "a KVPool or a StatePool, or a pool that Blocks made", object);
     }
     pools.push_back(&pool->units());
   }

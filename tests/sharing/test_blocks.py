@@ -1,6 +1,7 @@
 """Several pools over one range of block numbers."""
 
 import gc
+import itertools
 import subprocess
 import sys
 
@@ -41,7 +42,7 @@ def test_pages_and_states_share_one_budget(engine):
     full, local, state = engine.prefill(16)
     assert sorted([*full.pages, *local.pages, state.slot]) == list(range(1, 8))
     assert {pool.available for pool in engine.pools} == {1}
-    with engine.refuses(kvpool.PoolExhaustedError, "2 pages of"):
+    with engine.refuses(kvpool.PoolExhaustedError, '2 blocks of "blocks"'):
         engine.ledger.alloc(engine.req, (engine.full, 1), engine.states)
     assert engine.blocks.usage() == (8, 7, 0, 0, 1)
 
@@ -118,6 +119,17 @@ def test_other_pools_do_not_take_the_options_for_blocks(engine, option):
     kv = kvpool.KVPool(engine.ledger, kvpool.KVSpec(1, 1, 1), pages=1, page_size=1)
     with pytest.raises(ValueError, match="for pools of Blocks"):
         kvpool.PrefixCache(kv, **{option: 1 if option == "page_size" else True})
+
+
+def test_one_blocks_has_one_cache_and_only_its_own_pools_may_differ_in_size(engine):
+    other = kvpool.Blocks(engine.ledger, 4).kv_pool("other", page_size=8)
+    for pools in itertools.permutations([engine.full, engine.local, other]):
+        with engine.refuses(ValueError, "one page size"):
+            kvpool.PrefixCache(*pools)
+    cache = kvpool.PrefixCache(engine.full)
+    with engine.refuses(ValueError, '"blocks" already has one'):
+        kvpool.PrefixCache(engine.local)
+    assert cache.probe(ids(9)).tokens == 0
 
 
 def test_bad_sizes_are_named(engine):

@@ -8,10 +8,14 @@ namespace {
 
 int64_t common_page_size(const std::vector<UnitPool*>& pools, const CacheOptions& options) {
   int64_t given = options.page_size;
-  const UnitPool* first = nullptr;
+  std::vector<const UnitPool*> paged;
   int64_t size = 1;
   for (const UnitPool* pool : pools) {
     pools[0]->ledger->require_mine(pool->ledger, "pool");
+    if (pool->blocks && pool->stock.evictor) {
+      bad_argument("the pools of one Blocks can be in one prefix cache, and ",
+                   quoted(pool->blocks->name), " already has one");
+    }
     if (pool->stock.evictor || std::ranges::count(pools, pool) > 1) {
       bad_argument("a pool can be in one prefix cache, once, and ", quoted(pool->name),
                    " already is");
@@ -24,14 +28,15 @@ int64_t common_page_size(const std::vector<UnitPool*>& pools, const CacheOptions
     if (pool->kind == Kind::state && !options.lend_checkpoints)
       pool->require_copies("without lend_checkpoints, a hit");
     if (pool->kind != Kind::kv) continue;
-    if (!first) first = pool;
-    if (pool->page_size != first->page_size && &pool->stock != &first->stock) {
-      bad_argument("the pools must have one page size, got ", first->page_size, " in ",
-                   quoted(first->name), " and ", pool->page_size, " in ", quoted(pool->name));
+    for (const UnitPool* other : paged) {
+      if (other->page_size == pool->page_size || &other->stock == &pool->stock) continue;
+      bad_argument("the pools must have one page size, got ", other->page_size, " in ",
+                   quoted(other->name), " and ", pool->page_size, " in ", quoted(pool->name));
     }
+    paged.push_back(pool);
     size = within("the pools' common page size", std::lcm(size, pool->page_size), 1, kMaxUnits);
   }
-  if (!first && !given) bad_argument("a prefix cache needs at least one KV pool, got none");
+  if (paged.empty() && !given) bad_argument("a prefix cache needs at least one KV pool, got none");
   if (given < 0 || given % size)
     bad_argument("page_size must be a multiple of every pool's, ", size, ", got ", given);
   size = std::max(size, given);

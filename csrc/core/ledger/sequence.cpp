@@ -22,7 +22,9 @@ void require_tokens(const Lease& lease) {
 void require_room_in_state(const Lease& state, int64_t tokens) {
   require_count("a state's tokens", tokens);
   if (state.pages().shared() && tokens > state.tokens()) [[unlikely]] {
-    bad_argument("the ", describe(state), " is a checkpoint that others read, and cannot change");
+    bad_argument(
+        "the ", describe(state), " is a checkpoint that others read, and cannot change: ",
+        "allocate a new state for the pass to write, and extend that by all of the tokens");
   }
 }
 

@@ -30,7 +30,9 @@ class Admission {
   void begin() { demands_.clear(); }
   Demand& of(Pool& pool) {
     for (Demand& demand : demands_) {
-      if (&demand.pool->stock == &pool.stock) return demand;
+      if (&demand.pool->stock != &pool.stock) continue;
+      if (demand.pool != &pool) demand.pool = pool.stock.pool;  // their Blocks
+      return demand;
     }
     return demands_.emplace_back(Demand{&pool});
   }

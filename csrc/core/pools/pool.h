@@ -27,6 +27,7 @@ class Evictor {
 
 // How many of a pool's units are in each state. The rest are held.
 struct Stock {
+  Pool* const pool;  // whose own it is
   const int64_t capacity;
   int64_t free = capacity, cached = 0, draining = 0;
   int64_t evicted = 0;  // ever
@@ -53,7 +54,7 @@ class Pool {
         noun(std::move(noun)),
         name(std::move(name)),
         watcher_(context.watcher),
-        own_stock_{capacity} {}
+        own_stock_{this, capacity} {}
   Pool(const Pool&) = delete;
   virtual ~Pool() = default;
 
@@ -62,7 +63,7 @@ class Pool {
   // A lease's contents were given up, and no pin waits for them.
   virtual void take_back(Contents&, Parting) {}
 
-  bool has_own_stock() const { return &stock == &own_stock_; }
+  bool has_own_stock() const { return stock.pool == this; }
 
   // For reports. `standings` scans the pool, and is empty if its units have no numbers.
   struct Facts {

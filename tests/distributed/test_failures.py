@@ -15,8 +15,8 @@ def state_arrives_alone(side, link):
     transfer.start([state, seq])
     bytes_of = side.mamba.tensor("ssm")[:, state.slot]
     if side.sends:
-        bytes_of.fill_(-1)
         state.extend(4)
+        bytes_of.fill_(-1)
         state.commit(4)
         link.poll()
     else:

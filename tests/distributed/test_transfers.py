@@ -42,12 +42,12 @@ def test_uncommitted_tokens_never_leave(side):
             side.write(seq, state, 8)
             link.poll()
         else:
-            until(link, lambda _: side.kv.read(1, seq)[0][3].any())
+            until(link, lambda _: not side.is_unwritten(side.kv.read(1, seq)[0][3]))
         dist.barrier()
         if side.sends:
             owner.retire("bad logits")
         assert wait(link, transfer) == "failed"
-        assert side.sends or not side.kv.read(1, seq)[0][4:].any()
+        assert side.sends or side.is_unwritten(side.kv.read(1, seq)[0][4:])
         transfer.release()
         assert side.sends or (seq.committed, transfer.reason) == (0, "rank 0: bad logits")
         owner.retire("failed")
@@ -81,7 +81,7 @@ def test_a_mismatch_is_refused_by_name_before_any_bytes_move(side, field):
             side.forward(seq, state, 4)
         assert wait(link, transfer) == "failed"
         assert field in transfer.reason
-        assert side.sends or not side.kv.read(0, seq)[0].any()
+        assert side.sends or side.is_unwritten(side.kv.read(0, seq)[0])
         transfer.release()
         owner.retire("refused")
     side.assert_empty()
@@ -223,7 +223,7 @@ def test_another_identity_is_refused_with_both_before_any_bytes_move(side, ident
         transfer.release()
         if not side.sends:
             side.verify(seq, state, 0)
-            assert not side.kv.read(0, seq)[0].any()
+            assert side.is_unwritten(side.kv.read(0, seq)[0])
         owner.retire("refused")
 
 

@@ -54,6 +54,9 @@ class Node:
         for name in STATE.tensors:
             assert (self.mamba.tensor(name)[:, state.slot] == value).all()
 
+    def is_unwritten(self, keys):
+        return bool((keys.view(torch.uint8) == (0x0D if self.ledger.strict else 0)).all())
+
     def draining(self):
         return [pool.usage().draining for pool in self.pools]
 

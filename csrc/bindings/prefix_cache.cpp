@@ -259,14 +259,19 @@ void bind_prefix_cache(nb::module_& module) {
       .def(
           "known_ids",
           [](LeaseHandle& lease) {
-            const core::KnownIds& known = lease.record->ids;
-            std::vector<int64_t> ids(known.size());
-            core::each_stretch(known, 0, known.size(), [&](int64_t at, auto part) {
-              std::ranges::copy(part, ids.begin() + at);
-            });
+            std::vector<int64_t> ids = core::all_of(lease.record->ids);
             return nb::bytes(ids.data(), ids.size() * sizeof(int64_t));
           },
           "The ids of its hit and its inserts, as int64 bytes.")
+      .def(
+          "inherit_ids",
+          [](LeaseHandle& lease, int64_t first, nb::bytes packed) {
+            std::vector<int64_t> ids(packed.size() / sizeof(int64_t));
+            std::copy_n(packed.c_str(), ids.size() * sizeof(int64_t),
+                        reinterpret_cast<char*>(ids.data()));
+            lease.record->ids.learn(first, ids);
+          },
+          "Gives a lease the ids, from some token on, of the one whose tokens it has received.")
       .def("is_outdated", is_outdated,
            "Whether `clear` or `forget` has been called since its tokens began.")
       .def(
@@ -282,8 +287,7 @@ void bind_prefix_cache(nb::module_& module) {
       "take_changes", take_changes,
       "def take_changes(cache: PrefixCache, /) -> list[tuple[bool, int, int, list[int]]]"_sig,
       "The units that a cache over one Blocks took in (True) or gave up since the last call: their "
-      "pool's "
-      "place, their place in the sequence, and their numbers. The first call starts the list.");
+      "pool's place, their place in the sequence, and their numbers. The first call starts the list.");
   module.def(
       "pack_ids",
       [](nb::handle list, int64_t from) {

@@ -61,10 +61,8 @@ void PoolWatch::freed(core::Units units, core::Parting parting) {
 
 void PoolWatch::grown(const core::Lease& seq, core::Site site) {
   if (seq.kind == core::Kind::state) {
-    bool is_received = false;  // a transfer's bytes come before the tokens that they stand for
-    for (const core::Hold* hold = seq.holds(); hold; hold = hold->older)
-      is_received |= hold->pin->fills;
-    if (!is_received) verify_state(seq, "extended", site);
+    // A transfer's bytes come before the tokens that they stand for.
+    if (!core::filling_hold(seq)) verify_state(seq, "extended", site);
     shadows_[seq.slot()].stamp = nullptr;
     return;
   }

@@ -18,6 +18,7 @@ from kvpool._native import (
     here,
     holders_of,
     inherit,
+    inherit_ids,
     is_keyed,
     is_outdated,
     is_pinned,

@@ -241,3 +241,23 @@ def test_token_ids_that_the_receiver_learns_late_are_compared_at_release(side, i
                     transfer.release()
                 seq.release()
         transfer.release()
+
+
+@pytest.mark.parametrize("hit", [0, 2, 4])
+@on_ranks()
+def test_a_receiver_learns_the_senders_token_ids(side, hit):
+    ledger = kvpool.Ledger()
+    cache = kvpool.PrefixCache(kv := pool(side, ledger))
+    wrong = [*IDS[:6], 60, 7]
+    with link_of(side, ledger) as link, ledger.owner("req") as req:
+        known = (8, hit)[side.rank]
+        cache.insert([seq := computed(kv, req, known)], IDS[:known])
+        seq.extend(8 - known)
+        transfer = link.open(req, 8)
+        transfer.start([seq])
+        assert wait(link, transfer) == "succeeded"
+        transfer.release()
+        with pytest.raises(ValueError, match="token 6 differs"):
+            cache.insert([seq], wrong)
+        cache.insert([seq], IDS[4:8], start=4)
+        assert (cache.probe(IDS).tokens, cache.probe([*wrong, 8]).tokens) == (8, 4)

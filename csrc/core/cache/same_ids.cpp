@@ -46,8 +46,7 @@ void PrefixCache::require_same_ids(const Insertion& insertion) const {
     each_stretch(known, from, ids.size(), compare);
     known.each_forked([&](const ForkedIds& forked, int64_t to) {
       int64_t end = std::min(to, forked.from + std::ssize(forked.ids));
-      if (int64_t start = std::max(forked.from, known.size()); start < end)
-        compare(start, std::span(forked.ids).subspan(start - forked.from, end - start));
+      if (forked.from < end) compare(forked.from, std::span(forked.ids).first(end - forked.from));
     });
   }
 }

@@ -59,6 +59,13 @@ void each_stretch(const KnownIds& known, int64_t from, int64_t to, auto visit) {
   }
 }
 
+inline std::vector<int64_t> all_of(const KnownIds& known) {
+  std::vector<int64_t> ids(known.size());
+  each_stretch(known, 0, known.size(),
+               [&](int64_t at, auto part) { std::ranges::copy(part, ids.begin() + at); });
+  return ids;
+}
+
 // The first `pages` of some sequence, which end in `node`. Null if no such salt is known.
 struct Prefix {
   TokenNode* node = nullptr;

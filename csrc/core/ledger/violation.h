@@ -106,9 +106,7 @@ inline void require_kind(const Lease& lease, Kind kind) {
 // A state or a window that is being filled is right only if that succeeds. No copy or heir of it
 // could be told that it failed.
 inline void require_unfilled(const Lease& lease, const char* use, Site site) {
-  for (const Hold* hold = lease.holds(); hold; hold = hold->older) {
-    if (hold->pin->fills) still_in_flight(*hold, use, site);
-  }
+  if (const Hold* hold = filling_hold(lease)) still_in_flight(*hold, use, site);
 }
 
 // Its bytes are about to be read, so nothing may be changing them, or have changed them unseen.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <iterator>
+#include <span>
 #include <vector>
 
 #include "core/base/ref.h"
@@ -32,7 +33,7 @@ inline void dispose(ForkedIds* last) {
   while (earlier && earlier->refs == 1) earlier = std::move(earlier->earlier);
 }
 
-// Those of its hit and of its inserts. Most are read from the cache's tree, which keeps them for it
+// Those of its hit, its inserts and a transfer's sender. Most are read from the cache's tree, which keeps them for it
 // even once they have been evicted.
 struct KnownIds {
   Ref<Place> place;  // where the first `in_tree` of them end, or a node after that
@@ -46,6 +47,11 @@ struct KnownIds {
     rest.resize(std::clamp<int64_t>(tokens - in_tree, 0, std::ssize(rest)));
     in_tree = std::min(in_tree, tokens);
     forked_to = std::min(forked_to, tokens);
+  }
+  // Adds those of these ids, which begin at token `first`, that go on from its own.
+  void learn(int64_t first, std::span<const int64_t> ids) {
+    if (int64_t had = size() - first; had >= 0 && had < std::ssize(ids))
+      rest.insert(rest.end(), ids.begin() + had, ids.end());
   }
   void clear() { place = nullptr, forked = nullptr, cut(0); }
 

@@ -56,4 +56,11 @@ struct Pin {
 
 inline void dispose(Pin* pin) { delete pin; }
 
+// That of a pin whose work overwrites the lease, or null.
+inline const Hold* filling_hold(const Lease& lease) {
+  const Hold* hold = lease.holds();
+  while (hold && !hold->pin->fills) hold = hold->older;
+  return hold;
+}
+
 }  // namespace kvpool::core

@@ -1,8 +1,8 @@
-"""The token ids that the two books know, compared as far as both go without sending them all."""
+"""The token ids that the two books know. Only those that the receiver lacks are sent."""
 
+import base64
 import hashlib
 from array import array
-from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from kvpool import KVLease, StateLease, _internal
@@ -22,13 +22,21 @@ class SentIds(NamedTuple):
 
     digested: int
     digest: str
-    # Those of tokens that the receiver has committed and not yet inserted, which it still may.
-    rest: Sequence[int]
+    packed: str  # those after the digested ones
 
     @classmethod
-    def of(cls, ids: "array[int]", known: int, committed: int) -> Self:
+    def of(cls, ids: "array[int]", known: int) -> Self:
         shared = ids[:known]
-        return cls(len(shared), _digest(shared), ids[known:committed].tolist())
+        return cls(len(shared), _digest(shared), base64.b64encode(ids[known:]).decode())
+
+    @property
+    def rest(self) -> "array[int]":
+        return array("q", base64.b64decode(self.packed))
+
+    def pass_to(self, lease: KVLease | StateLease) -> None:
+        rest = self.rest.tobytes()
+        if not lease.released:
+            _internal.inherit_ids(lease, self.digested, rest)
 
     def conflict(self, receivers: "array[int]") -> str | None:
         count = self.digested

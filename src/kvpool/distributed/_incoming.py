@@ -25,7 +25,6 @@ class Incoming(Transfer):
     def _begin(self, cargo: list[Cargo]) -> None:
         for c in cargo:
             c.require_room()
-        known = [(len(c.ids), c.committed()) for c in cargo]  # skipped pages count as committed
         self._skip_to_windows([c for c in cargo if isinstance(c, KVCargo) and c.windowed])
         self._cover(cargo, _internal.pin_to_fill)
         for c in cargo:
@@ -38,7 +37,7 @@ class Incoming(Transfer):
             "leases": [c.describe() for c in cargo],
             "pools": self._pools,
             "origins": [c.origin for c in cargo],
-            "known": known,
+            "known": [len(c.ids) for c in cargo],
             # What is committed here already, by a prefix hit, need not come again.
             "starts": [c.present() for c in cargo],
         }
@@ -120,8 +119,9 @@ class Incoming(Transfer):
                     f"{c.lease!r} {problem} after the transfer of {quoted(self._id)} started, so "
                     "what it holds is wrong: release it, then the transfer"
                 )
-        for c, (origin, _) in sent.items():
+        for c, (origin, ids) in sent.items():
             origin.pass_to(c.lease)
+            ids.pass_to(c.lease)
             if isinstance(c, StateCargo):
                 c.make_room()
         self._committing = True

@@ -84,8 +84,8 @@ class Outgoing(Transfer):
                     return None
                 if not self._said_ids:
                     self._said_ids = True
-                    if any(known for known, _ in self._asked()):
-                        return {"type": "ids", "id": self._id, "ids": self._ids(cargo)}, None
+                    if any(self._asked()):
+                        return {"type": "ids", "id": self._id, "ids": self._ids(cargo, False)}, None
                 pieces = ((index, c.piece(sent[index])) for index, c in enumerate(cargo))
                 index, piece = next((pair for pair in pieces if pair[1]), (0, None))
                 if piece is None:
@@ -94,7 +94,7 @@ class Outgoing(Transfer):
                     self._said_all = True
                     message: Message = {"type": "all", "id": self._id, "metadata": self._metadata}
                     message["origins"] = [c.origin for c in cargo]
-                    message["ids"] = self._ids(cargo)
+                    message["ids"] = self._ids(cargo, True)
                     return message, None
             sent[index] = piece[1]
             return self._read(cargo[index], index, piece)
@@ -102,14 +102,15 @@ class Outgoing(Transfer):
             self._fail(error)
             return None
 
-    def _asked(self) -> list[list[int]]:
-        """For each of the receiver's leases, how many ids it knows and how many tokens it has."""
+    def _asked(self) -> list[int]:
+        """For each of the receiver's leases, how many ids it knows."""
         assert self._offer is not None
-        asked: list[list[int]] = self._offer["known"]
+        asked: list[int] = self._offer["known"]
         return asked
 
-    def _ids(self, cargo: list[Cargo]) -> list[SentIds]:
-        return [SentIds.of(c.ids, *each) for c, each in zip(cargo, self._asked(), strict=True)]
+    def _ids(self, cargo: list[Cargo], whole: bool) -> list[SentIds]:
+        pairs = zip(cargo, self._asked(), strict=True)
+        return [SentIds.of(c.ids if whole else c.ids[:known], known) for c, known in pairs]
 
     def _read(self, cargo: Cargo, index: int, piece: list[int]) -> Parcel | None:
         data, copy = cargo.reader(piece)

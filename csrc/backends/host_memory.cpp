@@ -35,9 +35,12 @@ void HostMemory::lock(std::shared_ptr<Driver> driver) {
     for (int64_t offset = 0; offset < bytes_; offset += chunk_bytes_) {
       chunks_.push_back(driver->lock(host(offset), std::min(chunk_bytes_, bytes_ - offset)));
     }
-  } catch (...) {
+  } catch (const std::exception& error) {
+    int64_t locked = std::ssize(chunks_) * chunk_bytes_;
     unlock(*driver);
-    throw;
+    throw OutOfMemory(core::text("cannot page-lock ", bytes_, " bytes of host memory, only ",
+                                 locked, ": ask for less, or free some memory (", error.what(),
+                                 ")"));
   }
   driver_ = std::move(driver);
 }

@@ -4,13 +4,15 @@
 #include <tuple>
 #include <utility>
 
-#include "core/pools/store.h"
-
 namespace kvpool::backends {
 namespace {
 
 // From this size on, the copy engine's cost for each piece is lost in the piece's own time.
 constexpr int64_t kLargePieceBytes = 1 << 20;
+
+// A copy beside a forward pass gets this many blocks of threads. The bus limits it, and they keep
+// 64 KiB in flight; a grid that filled the device would make the pass wait for the whole copy.
+constexpr int32_t kBlocksAside = 4;
 
 // Lets the kernel's body walk the pieces on the host, and queues a copy for each.
 struct CopyEngine {
@@ -105,26 +107,25 @@ void PoolMemory::copy(core::Unit to, core::Unit from) {
   Work(*queue_).launch(kernel);
 }
 
-void PoolMemory::save(core::Units units, core::Store& store,
-                      std::span<const core::Extent> extents) {
-  if (!units.empty()) transfer(Op::pack, units, *memory_of(store), extents);
+void PoolMemory::save(core::Units units, HostMemory& host, Extents extents) {
+  if (!units.empty()) transfer(Op::pack, units, host, extents);
 }
 
-void PoolMemory::load(core::Units units, core::Store& store,
-                      std::span<const core::Extent> extents) {
-  if (!units.empty()) transfer(Op::unpack, units, *memory_of(store), extents);
+void PoolMemory::load(core::Units units, HostMemory& host, Extents extents) {
+  if (!units.empty()) transfer(Op::unpack, units, host, extents);
 }
 
-core::Ticket PoolMemory::save_aside(core::Units units, core::Store& store,
-                                    std::span<const core::Extent> extents) {
+core::Ticket PoolMemory::save_aside(core::Units units, HostMemory& host, Extents extents) {
   Queue& aside = queue_->aside();
-  if (&aside == queue_.get()) return save(units, store, extents), 0;
+  if (&aside == queue_.get()) return save(units, host, extents), 0;
   while (!aside_.empty() && aside_.front()->done()) aside_.pop_front();
   Work{*queue_};  // so that its mark is behind the passes on the current stream
   try {
+    kernels::CopyUnits kernel = on_units(Op::pack, 0);
+    kernel.most_blocks = kBlocksAside;
     Work work(aside);
     work.after(queue_->mark());
-    transfer(work, Op::pack, units, *memory_of(store), extents);
+    transfer(work, kernel, units, host, extents);
   } catch (...) {
     wait_quietly(aside.mark());  // no ticket stands for the part that was queued
     throw;
@@ -159,8 +160,7 @@ void PoolMemory::wake() {
   zero(0);  // kernels read the padding and mask it, which does not work on a NaN
 }
 
-void PoolMemory::transfer(Op op, core::Units units, HostMemory& host,
-                          std::span<const core::Extent> extents) {
+void PoolMemory::transfer(Op op, core::Units units, HostMemory& host, Extents extents) {
   // Also after a failure, since some of the copies may be queued.
   struct Stamp {
     HostMemory& host;
@@ -169,15 +169,14 @@ void PoolMemory::transfer(Op op, core::Units units, HostMemory& host,
   } stamp{host, *queue_};
 
   Work work(*queue_);
-  transfer(work, op, units, host, extents);
+  transfer(work, on_units(op, 0), units, host, extents);
 }
 
-void PoolMemory::transfer(Work& work, Op op, core::Units units, HostMemory& host,
-                          std::span<const core::Extent> extents) {
+void PoolMemory::transfer(Work& work, kernels::CopyUnits kernel, core::Units units,
+                          HostMemory& host, Extents extents) {
   bool on_gpu = bool(queue_->driver());
   bool by_engine = on_gpu && unit_bytes_ / plane_count() >= kLargePieceBytes;
   work.after(host.last_use);
-  kernels::CopyUnits kernel = on_units(op, 0);
   kernel.units = by_engine ? units.data() : work.stage(units);
   if (by_engine) kernel.planes = planes_.data();
   for (auto [offset, left] : extents) {

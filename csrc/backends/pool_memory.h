@@ -11,6 +11,8 @@ namespace kvpool::backends {
 // A pool's tensors, and the kernels that act on them.
 class PoolMemory final : public core::Memory {
  public:
+  using Extents = std::span<const core::Extent>;
+
   // Works out each plane's `unit_bytes` and `packed`. `units` counts the padding unit too.
   PoolMemory(std::shared_ptr<Queue> queue, std::vector<kernels::Plane> planes, int64_t units,
              int64_t page_size, Anchors anchors = {});
@@ -19,10 +21,18 @@ class PoolMemory final : public core::Memory {
   void zero(core::Unit unit) override { fill(unit, 1, 0); }
   void fill(core::Unit first, int64_t count, uint8_t value) const;
   void copy(core::Unit to, core::Unit from) override;
-  void save(core::Units units, core::Store& store, std::span<const core::Extent> extents) override;
-  void load(core::Units units, core::Store& store, std::span<const core::Extent> extents) override;
-  core::Ticket save_aside(core::Units units, core::Store& store,
-                          std::span<const core::Extent> extents) override;
+  void save(core::Units units, core::Store& store, Extents extents) override {
+    save(units, *memory_of(store), extents);
+  }
+  void load(core::Units units, core::Store& store, Extents extents) override {
+    load(units, *memory_of(store), extents);
+  }
+  core::Ticket save_aside(core::Units units, core::Store& store, Extents extents) override {
+    return save_aside(units, *memory_of(store), extents);
+  }
+  void save(core::Units units, HostMemory& host, Extents extents);
+  void load(core::Units units, HostMemory& host, Extents extents);
+  core::Ticket save_aside(core::Units units, HostMemory& host, Extents extents);
   void await(core::Ticket ticket, core::Store* store) noexcept override;
   // Blocks until none of its work is left.
   void synchronize() const noexcept;
@@ -54,9 +64,9 @@ class PoolMemory final : public core::Memory {
   void upload_planes();
   kernels::CopyUnits on_units(Op op, int64_t count) const;
   kernels::CopyTokens on_tokens(bool scatter, std::span<const int64_t> locations) const;
-  void transfer(Op op, core::Units units, HostMemory& host, std::span<const core::Extent> extents);
-  void transfer(Work& work, Op op, core::Units units, HostMemory& host,
-                std::span<const core::Extent> extents);
+  void transfer(Op op, core::Units units, HostMemory& host, Extents extents);
+  void transfer(Work& work, kernels::CopyUnits kernel, core::Units units, HostMemory& host,
+                Extents extents);
 
   std::shared_ptr<Queue> queue_;
   // For work on whole units, and on tokens. If they differ, the device has both in turn.

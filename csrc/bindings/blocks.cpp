@@ -10,19 +10,10 @@ struct BlocksHandle : PoolHandle {
   using PoolHandle::PoolHandle;
 };
 
-template <core::Kind>
-struct BlockPoolHandle : UnitPoolHandle {
-  using UnitPoolHandle::UnitPoolHandle;
+using PagesHandle = OfBlocks<PoolOf<core::Kind::kv>>;
+using StatesHandle = OfBlocks<PoolOf<core::Kind::state>>;
 
-  nb::object blocks;  // reports show them for as long as a pool of theirs lives
-
-  int traverse(visitproc visit, void* arg) {
-    KVPOOL_VISIT(blocks);
-    return Member::traverse(visit, arg);
-  }
-};
-using PagesHandle = BlockPoolHandle<core::Kind::kv>;
-using StatesHandle = BlockPoolHandle<core::Kind::state>;
+core::Blocks& blocks_of(const BlocksHandle& self) { return *static_cast<core::Blocks*>(self.pool); }
 
 void init(nb::pointer_and_handle<BlocksHandle> self, nb::handle ledger_object, nb::handle count,
           nb::handle name) {
@@ -36,8 +27,7 @@ void init(nb::pointer_and_handle<BlocksHandle> self, nb::handle ledger_object, n
 template <class Handle>
 nb::object add_pool(nb::pointer_and_handle<BlocksHandle> blocks, core::PoolShape shape) {
   LedgerHandle& ledger = blocks.p->ledger;
-  shape.blocks = static_cast<core::Blocks*>(blocks.p->pool);
-  shape.capacity = shape.blocks->stock.capacity;
+  shape.blocks = &blocks_of(*blocks.p);
   return make<Handle>(nb::type<Handle>(), [&](Handle* at, nb::handle self) {
     new (at) Handle(ledger, ledger.add_pool(std::move(shape), {}), self);
     at->blocks = nb::borrow(blocks.h);
@@ -54,6 +44,24 @@ nb::object kv_pool(nb::pointer_and_handle<BlocksHandle> self, nb::handle name, n
   if (nb::handle tokens = shape.chunked ? chunk : window; !tokens.is_none())
     shape.window = core::within(which, to_int(tokens, which), 1, core::kMaxCount);
   return add_pool<PagesHandle>(self, std::move(shape));
+}
+
+nb::object host_store(nb::pointer_and_handle<BlocksHandle> self, nb::handle count,
+                      nb::handle name) {
+  LedgerHandle& ledger = self.p->ledger;
+  std::string text = to_text(name, "name");
+  int64_t blocks = to_int(count, "count");
+  return make<StoreHandle>(nb::type<StoreHandle>(), [&](StoreHandle* at, nb::handle made) {
+    new (at)
+        StoreHandle(ledger, ledger.books.add_host_store(blocks_of(*self.p), text, blocks), made);
+    at->blocks = nb::borrow(self.h);
+  });
+}
+
+nb::object take_plan(BlocksHandle& self) {
+  return make<core::CopyPlan>(nb::type<core::CopyPlan>(), [&](core::CopyPlan* at, nb::handle) {
+    new (at) core::CopyPlan(self.ledger.books.take_plan(blocks_of(self)));
+  });
 }
 
 }  // namespace
@@ -75,9 +83,13 @@ void bind_blocks(nb::module_& module) {
                                            "States that are blocks of a Blocks.",
                                            collected<StatesHandle, false>(), nb::is_final())
       .def(
-          "alloc", [](StatesHandle& self, nb::handle owner) { return alloc(self, owner, 0, true); },
-          "owner"_any, "def alloc(self, owner: Owner) -> StateLease"_sig,
-          "A state that has consumed no token.");
+          "alloc",
+          [](StatesHandle& self, nb::handle owner, bool zero) {
+            return alloc(self, owner, 0, zero);
+          },
+          "owner"_any, nb::kw_only(), "zero"_a = true,
+          "def alloc(self, owner: Owner, *, zero: bool = True) -> StateLease"_sig,
+          "A state. With `zero=False` it keeps old bytes, for a caller who overwrites them all.");
 
   nb::class_<BlocksHandle, PoolHandle>(
       module, "Blocks", "Block numbers from 1 to `count`, for several pools to draw on.",
@@ -92,12 +104,22 @@ void bind_blocks(nb::module_& module) {
           "its `chunk`, or by default all.")
       .def(
           "state_pool",
-          [](nb::pointer_and_handle<BlocksHandle> self, nb::handle name) {
+          [](nb::pointer_and_handle<BlocksHandle> self, nb::handle name, bool zero) {
             return add_pool<StatesHandle>(
-                self, {.name = to_text(name, "name"), .kind = core::Kind::state});
+                self, {.name = to_text(name, "name"), .kind = core::Kind::state, .zeroes = zero});
           },
-          "name"_any, "def state_pool(self, name: str) -> BlockStatePool"_sig,
-          "A pool whose states are a block each.");
+          "name"_any, nb::kw_only(), "zero"_a = true,
+          "def state_pool(self, name: str, *, zero: bool = True) -> BlockStatePool"_sig,
+          "A pool whose states are a block each. With `zero=False` no plan zeroes a new one, for "
+          "an "
+          "engine whose first pass does not read it.")
+      .def("host_store", host_store, "count"_any, nb::kw_only(), "name"_any = "host",
+           "def host_store(self, count: int, *, name: str = 'host') -> BackupStore"_sig,
+           "The store for these pools' host tier and backups. It counts blocks, whose bytes are "
+           "with the workers.")
+      .def("take_plan", take_plan, "def take_plan(self) -> CopyPlan"_sig,
+           "The device work booked since the last call. Every worker must run it before the pass "
+           "that was scheduled with it.");
 }
 
 }  // namespace kvpool::bindings

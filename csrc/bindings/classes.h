@@ -18,6 +18,7 @@ void bind_leases(nb::module_& module);
 void bind_pin(nb::module_& module);
 void bind_pools(nb::module_& module);
 void bind_blocks(nb::module_& module);
+void bind_plans(nb::module_& module);
 void bind_prefix_cache(nb::module_& module);
 void bind_tables(nb::module_& module);
 void bind_shadow(nb::module_& module);

@@ -121,6 +121,20 @@ struct PoolOf : UnitPoolHandle {
   using UnitPoolHandle::UnitPoolHandle;
 };
 
+// Reports show a Blocks for as long as one of its pools, or its store, lives.
+template <class Handle>
+struct OfBlocks : Handle {
+  using Handle::Handle;
+
+  nb::object blocks;
+
+  int traverse(visitproc visit, void* arg) {
+    KVPOOL_VISIT(blocks);
+    return Member::traverse(visit, arg);
+  }
+};
+using StoreHandle = OfBlocks<PoolHandle>;  // `blocks` is null if it has bytes of its own
+
 struct OwnerHandle : Member {
   OwnerHandle(LedgerHandle& ledger, nb::handle self, Ref<core::Owner> made, nb::object id)
       : Member(ledger), self(self), record(std::move(made)), id(std::move(id)) {

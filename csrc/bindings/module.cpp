@@ -11,8 +11,8 @@ NB_MODULE(_native, module) {
     hooks = given.release();
     // Only now, since the stub's generator skips a class that claims to be from elsewhere.
     for (const char* name : {"Backup", "BackupStore", "BlockKVPool", "BlockStatePool", "Blocks",
-                             "Fence", "KVLease", "Lease", "Ledger", "Owner", "Pin", "Pool",
-                             "PrefixCache", "SlotLease", "SlotPool", "StateLease"})
+                             "CopyPlan", "Fence", "KVLease", "Lease", "Ledger", "Owner", "Pin",
+                             "Pool", "PrefixCache", "SlotLease", "SlotPool", "StateLease"})
       module.attr(name).attr("__module__") = "kvpool";
     for (const char* name : {"ShadowLease", "ShadowPool"})
       module.attr(name).attr("__module__") = "kvpool.shadow";
@@ -26,6 +26,7 @@ NB_MODULE(_native, module) {
   bind_pin(module);
   bind_ledger(module);
   bind_pools(module);
+  bind_plans(module);
   bind_blocks(module);
   bind_prefix_cache(module);
   bind_shadow(module);

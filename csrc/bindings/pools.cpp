@@ -13,37 +13,12 @@ namespace kvpool::bindings {
 
 namespace {
 
-// Address, then unit, token and head strides, heads, a head's bytes, the layer, and whether it is
-// narrow.
-using PlaneTuple = std::array<int64_t, 8>;
 // Address, then token and head strides.
 using RowsTuple = std::array<int64_t, 3>;
 
 using KVPoolHandle = PoolOf<core::Kind::kv>;
 using StatePoolHandle = PoolOf<core::Kind::state>;
 using SlotPoolHandle = PoolOf<core::Kind::slot>;
-struct StoreHandle : PoolHandle {
-  using PoolHandle::PoolHandle;
-};
-
-// From `(device, driver, ask, planes, storages)`.
-runtime::Tensors to_tensors(nb::handle memory) {
-  runtime::Tensors tensors{nb::cast<int>(memory[0]), {}, {}, {}, to_anchors(memory[4])};
-  if (nb::object driver = memory[1]; !driver.is_none()) {
-    tensors.driver =
-        *static_cast<std::shared_ptr<backends::Driver>*>(nb::cast<nb::capsule>(driver).data());
-  }
-  // `ask` is a function of torch's C core. It runs no Python code, so the books may call it.
-  tensors.ask = [ask = nb::object(memory[2]).release(), device = tensors.device] {
-    nb::error_scope in_flight;  // strict mode has work to queue in destructors too
-    return nb::cast<uintptr_t>(device < 0 ? ask() : ask(device));
-  };
-  for (auto& p : nb::cast<std::vector<PlaneTuple>>(memory[3])) {
-    tensors.planes.push_back(
-        {to_pointer<std::byte>(p[0]), p[1], p[2], p[3], p[4], p[5], p[6], 0, 0, 0, p[7] != 0});
-  }
-  return tensors;
-}
 
 // `memory` is None for books alone.
 template <class Handle>
@@ -123,6 +98,27 @@ void copy_packed(KVPoolHandle& self, bool scatter, uintptr_t locations, size_t t
 
 }  // namespace
 
+runtime::Tensors to_tensors(nb::handle memory) {
+  // Address, then unit, token and head strides, heads, a head's bytes, the layer, and whether it is
+  // narrow.
+  using PlaneTuple = std::array<int64_t, 8>;
+  runtime::Tensors tensors{nb::cast<int>(memory[0]), {}, {}, {}, to_anchors(memory[4])};
+  if (nb::object driver = memory[1]; !driver.is_none()) {
+    tensors.driver =
+        *static_cast<std::shared_ptr<backends::Driver>*>(nb::cast<nb::capsule>(driver).data());
+  }
+  // `ask` is a function of torch's C core. It runs no Python code, so the books may call it.
+  tensors.ask = [ask = nb::object(memory[2]).release(), device = tensors.device] {
+    nb::error_scope in_flight;  // strict mode has work to queue in destructors too
+    return nb::cast<uintptr_t>(device < 0 ? ask() : ask(device));
+  };
+  for (auto& p : nb::cast<std::vector<PlaneTuple>>(memory[3])) {
+    tensors.planes.push_back(
+        {to_pointer<std::byte>(p[0]), p[1], p[2], p[3], p[4], p[5], p[6], 0, 0, 0, p[7] != 0});
+  }
+  return tensors;
+}
+
 void bind_pools(nb::module_& module) {
   uncopied(
       nb::class_<PoolHandle>(module, "Pool", collected<PoolHandle>(), nb::is_weak_referenceable()))
@@ -197,7 +193,7 @@ void bind_pools(nb::module_& module) {
           "owner"_any, "def alloc(self, owner: Owner) -> SlotLease"_sig, "One slot.");
 
   nb::class_<StoreHandle, PoolHandle>(module, "BackupStore", "Host memory for retracted requests.",
-                                      collected<PoolHandle>())
+                                      collected<StoreHandle>())
       .def(
           "__init__", init_store, "ledger"_a, nb::kw_only(), "capacity_bytes"_any,
           "name"_any = "host",

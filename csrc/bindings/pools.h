@@ -5,6 +5,9 @@
 
 namespace kvpool::bindings {
 
+// From `(device, driver, ask, planes, storages)`.
+runtime::Tensors to_tensors(nb::handle memory);
+
 [[gnu::flatten]] inline nb::object alloc(UnitPoolHandle& self, nb::handle owner_object,
                                          int64_t tokens, bool zero) {
   LedgerHandle& ledger = self.ledger;

@@ -156,7 +156,7 @@ core::Windows to_windows(nb::handle windows) {
 
 void insert(CacheHandle& self, nb::handle seqs, nb::handle token_ids, nb::handle checkpoint,
             nb::handle salt_object, nb::handle limit_object, nb::handle windows_object,
-            nb::handle start_object) {
+            nb::handle start_object, bool before_pass) {
   core::Site site = caller(self.ledger);
   nb::object states =
       checkpoint.is_none() ? nb::tuple()
@@ -178,8 +178,9 @@ void insert(CacheHandle& self, nb::handle seqs, nb::handle token_ids, nb::handle
   core::require_count("start", start);
   if (limit < start) core::bad_argument("limit must be at least start, ", start, ", got ", limit);
   IntArray ids(token_ids, "token_ids", /*wrap_unsigned=*/true, 0, limit - start);
-  self.cache.insert({to_sequences(self.ledger, items), {*ids, start}, checkpoints, salt, windows},
-                    site);
+  self.cache.insert(
+      {to_sequences(self.ledger, items), {*ids, start}, checkpoints, salt, windows, before_pass},
+      site);
 }
 
 // While its salt is not settled, any that was forgotten may be its own.
@@ -230,12 +231,14 @@ void bind_prefix_cache(nb::module_& module) {
       .def(
           "insert", insert, "seqs"_any, "token_ids"_any, nb::kw_only(), "checkpoint"_a = nb::none(),
           "salt"_a = nb::none(), "limit"_a = nb::none(), "windows"_any = "all", "start"_any = 0,
+          "before_pass"_a = false,
           "def insert(self, seqs: KVLease | Iterable[KVLease], token_ids: " KVPOOL_INTS
           ", *, checkpoint: StateLease | Sequence[StateLease] | None = None, " KVPOOL_SALT
-          " = None, limit: int | None = None, windows: Literal['all', 'last', 'none'] = 'all', start: int = 0) -> None"_sig,
+          " = None, limit: int | None = None, windows: Literal['all', 'last', 'none'] = 'all', start: int = 0, before_pass: bool = False) -> None"_sig,
           "Shares the whole pages of these committed tokens, whose ids begin at token `start`. "
           "They must agree with those that the sequences were matched or inserted under. A "
-          "`checkpoint` state is spent.")
+          "`checkpoint` state is spent. With Blocks, `before_pass` says that the pass after the "
+          "next plan has yet to compute some of them.")
       .def(
           "clear", [](CacheHandle& self) { self.cache.clear(); },
           "Starts a new epoch: forgets everything, and older leases insert nothing.")
@@ -287,7 +290,8 @@ void bind_prefix_cache(nb::module_& module) {
       "take_changes", take_changes,
       "def take_changes(cache: PrefixCache, /) -> list[tuple[bool, int, int, list[int]]]"_sig,
       "The units that a cache over one Blocks took in (True) or gave up since the last call: their "
-      "pool's place, their place in the sequence, and their numbers. The first call starts the list.");
+      "pool's place, their place in the sequence, and their numbers. The first call starts the "
+      "list.");
   module.def(
       "pack_ids",
       [](nb::handle list, int64_t from) {

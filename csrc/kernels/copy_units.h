@@ -21,9 +21,10 @@ struct CopyUnits {
   const int32_t* units;  // or null, for those from `unit` on
   int32_t unit;
   int64_t begin, end, tile;
-  std::byte* packed;  // where the stream's byte `begin` lies
-  int32_t source;     // of a clone
-  uint8_t value;      // of a fill
+  std::byte* packed;    // where the stream's byte `begin` lies
+  int32_t source;       // of a clone
+  uint8_t value;        // of a fill
+  int32_t most_blocks;  // of threads, or 0 for as many as the device likes
 
   KVPOOL_BODY int64_t items() const { return (end - begin + tile - 1) / tile; }
   int64_t bytes() const { return end - begin; }
@@ -75,5 +76,9 @@ struct CopyUnits {
     return low;
   }
 };
+
+inline int64_t blocks_for(const CopyUnits& kernel, int64_t most_blocks) {
+  return blocks_for<CopyUnits>(kernel, kernel.most_blocks ? kernel.most_blocks : most_blocks);
+}
 
 }  // namespace kvpool::kernels

@@ -1,8 +1,5 @@
 #include "runtime/runtime.h"
 
-#include "backends/cpu_queue.h"
-#include "backends/stream_queue.h"
-
 namespace kvpool::runtime {
 
 Runtime::Runtime(std::optional<Strictness> wanted)
@@ -75,6 +72,7 @@ void Runtime::sleep(bool keep_host_cache, core::Site site) {
 
 void Runtime::wake() {
   if (!books.asleep()) return;
+  books.require_plans_taken();
   for (auto& [device, queue] : queues_) queue->asleep = false;
   for (auto& [pool, memory] : pools_) memory->wake();
   if (strict) strict->wake();
@@ -91,10 +89,7 @@ std::vector<backends::Mark> Runtime::marks() const {
 
 std::shared_ptr<backends::Queue> Runtime::queue_for(const Tensors& tensors) {
   if (auto found = queues_.find(tensors.device); found != queues_.end()) return found->second;
-  if (!tensors.driver)
-    return queues_[tensors.device] = std::make_shared<backends::CpuQueue>(tensors.ask);
-  return queues_[tensors.device] =
-             std::make_shared<backends::StreamQueue>(tensors.driver, tensors.ask);
+  return queues_[tensors.device] = tensors.make_queue();
 }
 
 // A store needs no memory until there is a pool with some, and no locking until one is on a GPU.

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "backends/pool_memory.h"
+#include "runtime/tensors.h"
 #include "strict/strict.h"
 
 namespace kvpool::runtime {
@@ -10,15 +11,6 @@ namespace kvpool::runtime {
 struct Strictness {
   int64_t budget;
   bool wants_writes;
-};
-
-// A pool's tensors, which the front end keeps alive until it drops the pool.
-struct Tensors {
-  int device;                                // -1 for the CPU
-  std::shared_ptr<backends::Driver> driver;  // null for the CPU
-  std::function<uintptr_t()> ask;            // the current stream, or the CPU's threads
-  std::vector<kernels::Plane> planes;
-  backends::Anchors anchors;
 };
 
 // A ledger's books, joined to the memory behind them: a queue for each device, the stores' host
@@ -33,7 +25,7 @@ class Runtime {
   // Waits for the work on its memory, and lets go of it. Its books stay.
   void drop(core::Pool& pool);
   static backends::PoolMemory* memory(const core::UnitPool& pool) {
-    return static_cast<backends::PoolMemory*>(pool.memory);
+    return pool.blocks ? nullptr : static_cast<backends::PoolMemory*>(pool.memory);
   }
 
   // What a step's check adds to that of the books. It throws if a GPU has skipped a wild location.

@@ -27,6 +27,7 @@ from kvpool._native import (
     BlockKVPool,
     Blocks,
     BlockStatePool,
+    CopyPlan,
     Fence,
     KVLease,
     Lease,
@@ -42,6 +43,7 @@ from kvpool._native import (
 
 if TYPE_CHECKING:
     from kvpool import distributed, memcheck, models, shadow, testing
+    from kvpool._tensors.block_copier import BlockCopier
     from kvpool._tensors.kv_pool import KVPool
     from kvpool._tensors.page_tables import PageTables, Step
     from kvpool._tensors.specs import KVSpec, StateSpec
@@ -52,12 +54,14 @@ __version__ = "0.2.0"
 __all__ = [
     "Backup",
     "BackupStore",
+    "BlockCopier",
     "BlockKVPool",
     "BlockStatePool",
     "Blocks",
     "Buffer",
     "CacheEvent",
     "CallSite",
+    "CopyPlan",
     "CorruptionError",
     "DoubleReleaseError",
     "Fence",
@@ -100,6 +104,7 @@ __all__ = [
 
 # Importing torch takes seconds, and the books do not need it, so these load on first use.
 _CLASSES = {
+    "BlockCopier": "_tensors.block_copier",
     "KVPool": "_tensors.kv_pool",
     "KVSpec": "_tensors.specs",
     "PageTables": "_tensors.page_tables",

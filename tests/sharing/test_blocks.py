@@ -98,20 +98,20 @@ def test_a_chunk_gives_up_its_pages_when_the_next_begins(engine):
     assert held == [1, 2, 1, 2, 1]
 
 
-def test_whatever_needs_a_copy_is_refused(engine):
-    full, _, state = engine.prefill(12)
-    host = kvpool.BackupStore(engine.ledger, capacity_bytes=1 << 10)
-    for call in (
-        lambda: full.fork(engine.req),
-        lambda: state.fork(engine.req),
-        lambda: state.capture(engine.req),
-        lambda: host.save(engine.req),
-        lambda: kvpool.PrefixCache(engine.full, host=host),
-        lambda: kvpool.PrefixCache(engine.full, engine.states),
-    ):
-        with engine.refuses(ValueError, "needs a copy"):
-            call()
-    assert full.fork(engine.req, 8).pages == full.pages[:1]
+def test_blocks_are_copied_only_to_their_own_host_store(engine):
+    engine.prefill(12)
+    with_bytes = kvpool.BackupStore(engine.ledger, capacity_bytes=1 << 10)
+    of_others = kvpool.Blocks(engine.ledger, 4).host_store(8)
+    for host in with_bytes, of_others:
+        with engine.refuses(ValueError, "only to the store from their host_store"):
+            host.save(engine.req)
+        with engine.refuses(ValueError, "only to the store from their host_store"):
+            kvpool.PrefixCache(engine.full, host=host)
+    kv = kvpool.KVPool(engine.ledger, kvpool.KVSpec(1, 1, 1), pages=1, page_size=1)
+    with engine.refuses(ValueError, "none of their pools"):
+        kvpool.PrefixCache(kv, host=engine.blocks.host_store(8))
+    with engine.refuses(ValueError, "already has a host store"):
+        engine.blocks.host_store(8)
 
 
 @pytest.mark.parametrize("option", ["page_size", "lend_checkpoints", "replace_idle"])

@@ -34,6 +34,9 @@ struct Usage {
 // Names a copy that runs beside the device's other work. Later ones are larger, and 0 is done.
 using Ticket = uint64_t;
 
+// Counts the plans taken of a Blocks. Only whether two are equal matters, so it may wrap.
+using StepNumber = uint32_t;
+
 // A run of bytes in a backup store.
 struct Extent {
   int64_t offset, bytes;

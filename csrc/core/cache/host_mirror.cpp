@@ -30,11 +30,12 @@ void HostTier::mirror(Prefix on_device, std::vector<int64_t> from, const Lease& 
     room = store.stock.available() - known.pages * page_bytes_;
     gaps.clear();
     for (size_t i = 0; i < from.size(); ++i) {
-      if (is_full(i) || from[i] >= on_device.pages) continue;
+      if (is_full(i) || from[i] >= units(i, on_device.pages)) continue;
       room -= find_gaps(known, i, from[i], gaps);
       if (known.pages < on_device.pages)
-        gaps.push_back({i, std::max(from[i], known.pages), on_device.pages});
+        gaps.push_back({i, std::max(from[i], units(i, known.pages)), units(i, on_device.pages)});
     }
+    room = std::max<int64_t>(room, 0);  // what backups refer to was not available to begin with
     touch_path(known);
     pages = on_device.pages, bytes = (pages - known.pages) * page_bytes_;
     for (Gap gap : gaps) bytes += (gap.to - gap.from) * unit_bytes(gap.column);
@@ -54,7 +55,8 @@ void HostTier::mirror(Prefix on_device, std::vector<int64_t> from, const Lease& 
   filling_ = nullptr;
   try {
     for (size_t i = 0; i < from.size(); ++i) {
-      if (is_full(i)) fill({i, known.pages, pages}, prefix, on_device, source, site);
+      if (is_full(i))
+        fill({i, units(i, known.pages), units(i, pages)}, prefix, on_device, source, site);
     }
     for (Gap gap : gaps) fill(gap, prefix, on_device, source, site);
   } catch (const std::exception&) {
@@ -77,7 +79,7 @@ void HostTier::mirror(Prefix on_device, std::vector<int64_t> from, const Lease& 
 // A store that is always full to the byte crumbles into ever smaller gaps. So it evicts a little
 // more, until `most` bytes are free, while the new bytes would be scattered.
 void HostTier::make_room(int64_t bytes, int64_t most) {
-  ledger_.admission.admit(store, bytes);
+  if (bytes > store.stock.free) evict(store, bytes - store.stock.free);
   while (store.stock.free < most && store.would_scatter(bytes))
     evict(store, std::min(bytes, most - store.stock.free));
 }
@@ -107,7 +109,7 @@ Prefix HostTier::grow_along(Prefix known, Prefix on_device) {
 
 // Touches the pieces from `from` on, notes what they leave out, and returns their bytes.
 int64_t HostTier::find_gaps(Prefix prefix, size_t column, int64_t from, std::vector<Gap>& gaps) {
-  int64_t bytes = 0, to = prefix.pages;
+  int64_t bytes = 0, to = units(column, prefix.pages);
   each_piece(prefix, column, from, [&](Piece& piece) {
     if (piece.to < to) gaps.push_back({column, piece.to, to});
     to = piece.from;
@@ -121,26 +123,31 @@ int64_t HostTier::find_gaps(Prefix prefix, size_t column, int64_t from, std::vec
 void HostTier::fill(Gap gap, Prefix prefix, Prefix on_device, const Lease& source, Site site) {
   UnitPool& pool = *device_.columns[gap.column].pool;
   for (int64_t to = gap.to, from; to > gap.from; to = from) {
-    auto& node = static_cast<Node&>(*prefix.first(to).node);
-    from = std::max(gap.from, node.from);
-    std::vector<Unit> units(to - from);
+    int64_t pages = pages_for(gap.column, to);
+    auto& node = static_cast<Node&>(*prefix.first(pages).node);
+    from = std::max(gap.from, units(gap.column, node.from));
+    std::vector<Unit> copied(to - from);
     std::vector<Run*> runs;
-    for (Run* run = device_.last_run(gap.column, on_device.first(to)); run && run->end() > from;
+    for (Run* run = device_.last_run(gap.column, on_device.first(pages)); run && run->end() > from;
          run = earlier(*run)) {
       int64_t first = std::max(run->start, from), count = std::min(run->end(), to) - first;
-      copy_ids(run->units().subspan(first - run->start, count), units.data() + (first - from));
+      if (count <= 0) continue;
+      copy_ids(run->units().subspan(first - run->start, count), copied.data() + (first - from));
       runs.push_back(run);
     }
 
     std::vector<Extent> extents = store.take((to - from) * pool.unit_bytes);
     Ticket copy = 0;
     try {
-      if (pool.memory) copy = pool.memory->save_aside(units, store, extents);
+      if (pool.memory) copy = pool.memory->save_aside(copied, store, extents);
     } catch (...) {
       store.give(extents);
       throw;
     }
-    for (Run* run : runs) run->copy = copy;
+    for (Run* run : runs) {
+      run->copy = copy;
+      if (run->start >= from || from == gap.from) run->mirrored(from, gap.to);
+    }
     store.stock.cached += (to - from) * pool.unit_bytes;
     store.bytes_in += (to - from) * pool.unit_bytes;
     if (ledger_.watcher) ledger_.watcher->mirrored(store, pool, extents, copy, source, site);

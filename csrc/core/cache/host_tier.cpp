@@ -13,24 +13,27 @@ HostTier::HostTier(DeviceTier& device, Store& store)
     bad_argument("a store can be the host tier of one cache, and ", quoted(store.name),
                  " already is");
   for (auto [pool, reach, scale] : device.columns) {
-    pool->require_copies("a host tier");
+    pool->require_fits(store);
     if (!pool->unit_bytes)
       bad_argument(quoted(pool->name), " has no bytes for a host tier to keep");
-    if (reach == Reach::all) page_bytes_ += pool->unit_bytes;
+    if (reach == Reach::all) page_bytes_ += scale * pool->unit_bytes;
     if (reach == Reach::all || (reach == Reach::window && !leading_)) leading_ = pool;
   }
+  if (!leading_) leading_ = device.columns[0].pool;
   leading_->on_let_go = [this](const Lease& seq) { touch_held(seq); };
   store.stock.evictor = this;
+  store.lender = this;
 }
 
 HostTier::~HostTier() {
   clear();
   leading_->on_let_go = nullptr;
   store.stock.evictor = nullptr;
+  store.lender = nullptr;
 }
 
 Prefix HostTier::served(Prefix prefix) const {
-  return device_.served(prefix, [](size_t column, Prefix hit, auto visit) {
+  return device_.served(prefix, [this](size_t column, Prefix hit, auto visit) {
     each_piece(hit, column, 0, [&](const Piece& piece) { return visit(piece.from, piece.to); });
   });
 }
@@ -51,7 +54,8 @@ void HostTier::touch_in_place(Prefix hit) {
 void HostTier::touch_held(const Lease& seq) {
   const Run* last = DeviceTier::last_cached(seq, INT64_MAX);
   if (!last) return;
-  if (Prefix held = locate({last->entry->node, last->end()}); held.pages) touch_in_place(held);
+  Prefix held = locate({last->entry->node, pages_for(last->entry->column, last->end())});
+  if (held.pages) touch_in_place(held);
 }
 
 // A prefix is in use for as long as a lease holds it. So before this many bytes would reach into
@@ -88,21 +92,46 @@ void HostTier::touch_path(Prefix prefix) {
 }
 
 void HostTier::load(const Lease& lease, size_t column, Prefix hit, Site site) {
-  Units units = lease.pages().own();
-  if (units.empty()) return;
-  int64_t from = hit.pages - std::ssize(units);
+  Units own = lease.pages().own();
+  if (own.empty()) return;
+  int64_t to = units(column, hit.pages), from = to - std::ssize(own);
   std::vector<Extent> extents;
   each_piece(hit, column, from, [&](const Piece& piece) {
     await(piece);
-    auto part = extents_of(piece, std::max(piece.from, from), std::min(piece.to, hit.pages));
+    auto part = extents_of(piece, std::max(piece.from, from), std::min(piece.to, to));
     extents.insert(extents.end(), part.rbegin(), part.rend());
     return true;
   });
   std::ranges::reverse(extents);
   if (ledger_.watcher) ledger_.watcher->reading(store, extents, /*drops=*/false);
-  if (Memory* memory = units_of(lease).memory) memory->load(units, store, extents);
+  if (Memory* memory = units_of(lease).memory) memory->load(own, store, extents);
   if (ledger_.watcher) ledger_.watcher->loaded(lease, site);
-  store.bytes_out += std::ssize(units) * unit_bytes(column);
+  store.bytes_out += std::ssize(own) * unit_bytes(column);
+}
+
+std::vector<Lender::Copy> HostTier::copies_of(const Lease& seq, int64_t from) const {
+  std::vector<const Run*> runs;
+  for (int64_t at = from; at < seq.pages().shared();) {
+    const Run& run = units_of(seq).sharing.run_at(seq.pages()[at]);
+    if (run.entry && run.mirrored_to > run.start) runs.push_back(&run);
+    at = run.end();
+  }
+  std::vector<Copy> copies;
+  if (runs.empty() || units_of(seq).stock.evictor != &device_) return copies;
+  size_t column = runs.back()->entry->column;
+  Prefix known = locate({runs.back()->entry->node, pages_for(column, runs.back()->end())});
+  each_piece(known, column, from, [&](const Piece& piece) {
+    for (; !runs.empty(); runs.pop_back()) {
+      const Run& run = *runs.back();
+      int64_t first = std::max(run.start, piece.from),
+              last = std::min({run.mirrored_to, piece.to, units(column, known.pages)});
+      if (first < last) copies.push_back({first, last, extents_of(piece, first, last), piece.copy});
+      if (run.start < piece.from) break;
+    }
+    return !runs.empty();
+  });
+  std::ranges::reverse(copies);
+  return copies;
 }
 
 // Full attention goes from its leaves.
@@ -118,13 +147,14 @@ void HostTier::evict(Pool&, int64_t bytes) {
   for (int64_t left; (left = before + bytes - store.stock.free) > 0;) {
     Piece& piece = order_.first([this](const Piece& it) { return may_go(it); });
     Node* node = piece.node;
-    int64_t each = is_full(piece.column) ? page_bytes_ : unit_bytes(piece.column);
-    int64_t pages = std::min((left + each - 1) / each, piece.to - piece.from);
-    if (is_full(piece.column)) {
+    if (size_t column = piece.column; is_full(column)) {
+      int64_t pages = (left + page_bytes_ - 1) / page_bytes_;
       remove_below(*node);
-      cut(*node, piece.to - pages);
+      cut(*node, std::max(node->to - pages, node->from));
     } else {
-      drop(piece, piece.from, piece.from + pages);  // a window serves from its last pages
+      // A window serves from its last pages.
+      int64_t count = (left + unit_bytes(column) - 1) / unit_bytes(column);
+      drop(piece, piece.from, std::min(piece.from + count, piece.to));
     }
     prune(node);
   }
@@ -147,13 +177,12 @@ void HostTier::await(const Piece& piece) const {
     memory->await(piece.copy, &store);
 }
 
-// The pages are at one end of the piece.
+// The units are at one end of the piece.
 void HostTier::drop(Piece& piece, int64_t from, int64_t to) {
   await(piece);
   std::vector<Extent> dropped = extents_of(piece, from, to);
   if (ledger_.watcher) ledger_.watcher->reading(store, dropped, /*drops=*/true);
-  store.stock.cached -= (to - from) * unit_bytes(piece.column);
-  store.give(dropped);
+  store.uncache(dropped);
   auto [first, last] = from == piece.from ? std::pair(to, piece.to) : std::pair(piece.from, from);
   piece.extents = extents_of(piece, first, last);
   piece.from = first, piece.to = last;
@@ -174,13 +203,14 @@ TokenNode* HostTier::new_node() const {
 void HostTier::split_contents(TokenNode& head, TokenNode& tail) {
   for (size_t i = 0; i < device_.columns.size(); ++i) {
     Pieces &from = pieces_of(tail, i), &to = pieces_of(head, i);
-    while (!from.empty() && from.front().from < head.to) {
-      if (Piece& rest = from.front(); rest.to > head.to) {
-        to.push_back({nullptr, i, rest.from, head.to, extents_of(rest, rest.from, head.to),
-                      rest.copy, rest.round});
+    int64_t end = units(i, head.to);
+    while (!from.empty() && from.front().from < end) {
+      if (Piece& rest = from.front(); rest.to > end) {
+        to.push_back(
+            {nullptr, i, rest.from, end, extents_of(rest, rest.from, end), rest.copy, rest.round});
         is_full(i) ? order_.enter_after(rest, to.back()) : order_.enter_before(rest, to.back());
-        rest.extents = extents_of(rest, head.to, rest.to);
-        rest.from = head.to;
+        rest.extents = extents_of(rest, end, rest.to);
+        rest.from = end;
       } else {
         to.splice(to.end(), from, from.begin());
       }
@@ -190,9 +220,9 @@ void HostTier::split_contents(TokenNode& head, TokenNode& tail) {
 }
 
 void HostTier::cut_contents(TokenNode& node, int64_t page) {
-  for (Pieces& pieces : static_cast<Node&>(node).pieces) {
-    while (!pieces.empty() && pieces.back().to > page)
-      drop(pieces.back(), std::max(pieces.back().from, page), pieces.back().to);
+  for (size_t i = 0; i < device_.columns.size(); ++i) {
+    for (Pieces& pieces = pieces_of(node, i); !pieces.empty() && pieces.back().to > units(i, page);)
+      drop(pieces.back(), std::max(pieces.back().from, units(i, page)), pieces.back().to);
   }
 }
 

@@ -11,13 +11,13 @@ namespace kvpool::core {
 
 // It is written as the device tier is, and not as that evicts: an eviction hands its pages out at
 // once, so a pass would wait for the copy. It thus needs nothing of the device to serve a prefix.
-class HostTier final : public TokenTree, public Evictor {
+class HostTier final : public TokenTree, public Evictor, public Lender {
  public:
   HostTier(DeviceTier& device, Store& store);
   ~HostTier() override;
 
   // Copies what the device has of a prefix and this tier lacks, as far as there is room. `from` is
-  // the first page that is wanted of each pool, and `source` is named if the copy is damaged.
+  // the first unit that is wanted of each pool, and `source` is named if the copy is damaged.
   void mirror(Prefix on_device, std::vector<int64_t> from, const Lease& source, Site site);
   // The longest part of a prefix that every pool can serve.
   Prefix served(Prefix prefix) const;
@@ -26,6 +26,7 @@ class HostTier final : public TokenTree, public Evictor {
   // Fills the lease's own units, which end where the hit does.
   void load(const Lease& lease, size_t column, Prefix hit, Site site);
 
+  std::vector<Copy> copies_of(const Lease& seq, int64_t from) const override;
   void evict(Pool& store, int64_t bytes) override;
   void evict_all() override { clear(); }
 
@@ -34,7 +35,8 @@ class HostTier final : public TokenTree, public Evictor {
  private:
   friend class Auditor;
   struct Node;
-  // Neighbouring units of one pool. With full attention, a node has exactly one for all its pages.
+  // Neighbouring units of one pool, by their place in its sequences. With full attention, a node
+  // has exactly one for all its pages.
   struct Piece {
     Node* node;
     size_t column;
@@ -55,14 +57,23 @@ class HostTier final : public TokenTree, public Evictor {
   static Pieces& pieces_of(TokenNode& node, size_t column) {
     return static_cast<Node&>(node).pieces[column];
   }
-  // From the last piece that overlaps these pages back to the first, until `visit` returns false.
-  static void each_piece(Prefix prefix, size_t column, int64_t from, auto visit) {
-    for (TokenNode* node = prefix.node; node && node->to > from; node = node->parent) {
+  // From the last piece that overlaps a prefix's units from `from` on, back to the first, until
+  // `visit` returns false.
+  void each_piece(Prefix prefix, size_t column, int64_t from, auto visit) const {
+    for (TokenNode* node = prefix.node; node && units(column, node->to) > from;
+         node = node->parent) {
       Pieces& pieces = pieces_of(*node, column);
       for (auto at = pieces.rbegin(); at != pieces.rend() && at->to > from; ++at) {
-        if (at->from < prefix.pages && !visit(*at)) return;
+        if (at->from < units(column, prefix.pages) && !visit(*at)) return;
       }
     }
+  }
+  // A pool may have several units for each of the tree's pages.
+  int64_t units(size_t column, int64_t pages) const {
+    return pages * device_.columns[column].scale;
+  }
+  int64_t pages_for(size_t column, int64_t units) const {
+    return (units + device_.columns[column].scale - 1) / device_.columns[column].scale;
   }
 
   // host_mirror.cpp

@@ -2,10 +2,23 @@
 #include "core/cache/prefix_cache.h"
 
 namespace kvpool::core {
+namespace {
+
+// A pass runs after the plan that was taken with it, so room that a lease has got since the last
+// plan cannot have been written yet.
+Arrival arrival_of(const Lease& lease, bool promised) {
+  Blocks* blocks = units_of(lease).blocks;
+  if (!blocks || (!promised && lease.progress().grown_in != blocks->step)) return {};
+  if (promised) blocks->promised_in = blocks->step;
+  return {blocks->awaited_in = blocks->step, promised};
+}
+
+}  // namespace
 
 void PrefixCache::insert(const Insertion& insertion, Site site) {
   TokenIds ids = insertion.ids;
   sort_by_pool(insertion, site);
+  if (insertion.before_pass) require_early_inserts();
   const std::string salt = salt_of(leases_, insertion.salt);
   require_same_ids(insertion);
   auto is_old = [&](const Lease* lease) {
@@ -45,16 +58,17 @@ void PrefixCache::insert(const Insertion& insertion, Site site) {
     if (!lease) continue;
     ledger_.record(lease->serial << 32 ^ pages);
     if (ids.size()) ledger_.settle_salt(*lease, shared_salt(salt));
+    Adoption how{arrival_of(*lease, insertion.before_pass)};
     if (reach == Reach::checkpoint) {
-      adopt_checkpoint(*lease, i, prefix, site);
+      adopt_checkpoint(*lease, i, prefix, how, site);
       continue;
     }
     remember(*lease, ids, prefix);
     if (pages && reach == Reach::all) {
-      adopt(*lease, i, start.pages * scale, prefix);
+      adopt(*lease, i, start.pages * scale, prefix, how);
     } else if (pages && insertion.windows != Windows::none) {
       adopt(*lease, i, insertion.windows == Windows::last ? device_.first_needed(i, pages) : 0,
-            prefix);
+            prefix, how);
     }
   }
   ledger_.record((pages ? prefix.node->serial << 32 ^ known.pages : 0) + int(insertion.windows));
@@ -64,7 +78,7 @@ void PrefixCache::insert(const Insertion& insertion, Site site) {
 
 // Gives the prefix's nodes the pages from `from` on that they lack. Those that they have were just
 // of use, and so are kept longer.
-void PrefixCache::adopt(Lease& seq, size_t column, int64_t from, Prefix prefix) {
+void PrefixCache::adopt(Lease& seq, size_t column, int64_t from, Prefix prefix, Adoption how) {
   struct Gap {
     CacheEntry* entry;
     Run* before;
@@ -95,16 +109,18 @@ void PrefixCache::adopt(Lease& seq, size_t column, int64_t from, Prefix prefix) 
   for (size_t i = reach == Reach::all ? !runs_.empty() : runs_.size(); i--;)
     pool->idle.touch(*runs_[i]);
   for (size_t i = gaps.size(); i--;)
-    adopt_range(seq, *gaps[i].entry, gaps[i].before, gaps[i].from, gaps[i].to);
+    adopt_range(seq, *gaps[i].entry, gaps[i].before, gaps[i].from, gaps[i].to, how);
 }
 
-void PrefixCache::adopt_range(Lease& seq, CacheEntry& entry, Run* before, int64_t from,
-                              int64_t to) {
+void PrefixCache::adopt_range(Lease& seq, CacheEntry& entry, Run* before, int64_t from, int64_t to,
+                              Adoption how) {
   const PageList& pages = seq.pages();
   Sharing& sharing = units_of(seq).sharing;
   if (before && from == pages.shared() && from > pages.first() && before->end() == from &&
       before->units().back() == pages[from - 1] && before->holders == 1 && !before->drains) {
     ledger_.share(seq, to, before);
+    if (how.arrival.before_pass) before->arrival = how.arrival;
+    if (how.was_loaded) before->mirrored(from, to);
     return sharing.note(true, *before, to - from);
   }
   int64_t at = from < pages.shared() ? pages.first() : from;  // where a run is known to start
@@ -116,12 +132,15 @@ void PrefixCache::adopt_range(Lease& seq, CacheEntry& entry, Run* before, int64_
     at = run.end();
     if (run.start < from || run.entry) continue;
     run.entry = &entry;
+    run.arrival = how.arrival;
+    run.mirrored_to = how.was_loaded ? run.end() : 0;
     entry.runs.insert_after(std::exchange(before, &run), run);
     sharing.note(true, run, run.length);
   }
 }
 
-void PrefixCache::adopt_checkpoint(Lease& state, size_t column, Prefix prefix, Site site) {
+void PrefixCache::adopt_checkpoint(Lease& state, size_t column, Prefix prefix, Adoption how,
+                                   Site site) {
   UnitPool& pool = units_of(state);
   Run* last = device_.last_run(column, prefix);
   if (replaces_idle_ && last && last->end() == prefix.pages && last->unused()) {
@@ -134,6 +153,7 @@ void PrefixCache::adopt_checkpoint(Lease& state, size_t column, Prefix prefix, S
     ledger_.share(state, 1);
     Run& run = pool.sharing.run_at(state.slot());
     run.start = prefix.pages - 1;
+    run.arrival = how.arrival;
     run.entry = &entry_of(*prefix.node, column);
     run.entry->runs.insert_after(last && last->entry == run.entry ? last : nullptr, run);
     pool.sharing.note(true, run, 1);
@@ -175,6 +195,18 @@ void PrefixCache::sort_by_pool(const Insertion& insertion, Site site) {
   if (!insertion.checkpoints.empty() && insertion.checkpoints.size() != states) {
     bad_argument("checkpoint must have one state for each of the cache's ", states,
                  " state pools, got ", insertion.checkpoints.size());
+  }
+}
+
+void PrefixCache::require_early_inserts() const {
+  for (auto [pool, reach, scale] : device_.columns) {
+    if (!pool->blocks) {
+      bad_argument("before_pass is for pools of Blocks, and ", quoted(pool->name), " is none");
+    }
+    if (reach == Reach::checkpoint && !lends_checkpoints_) {
+      bad_argument("before_pass needs lend_checkpoints, or a hit would copy a state of ",
+                   quoted(pool->name), " that is not yet computed");
+    }
   }
 }
 

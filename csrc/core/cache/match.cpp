@@ -2,6 +2,24 @@
 #include "core/cache/prefix_cache.h"
 
 namespace kvpool::core {
+namespace {
+
+// Keeps them from being evicted to make room for their own copies.
+class HeldCheckpoints {
+ public:
+  ~HeldCheckpoints() {
+    for (auto [pool, slot] : held_) pool->sharing.drop({&slot, 1});
+  }
+  void add(UnitPool& pool, const Run& checkpoint) {
+    held_.emplace_back(&pool, checkpoint.units()[0]);
+    pool.sharing.hold(checkpoint.units());
+  }
+
+ private:
+  std::vector<std::pair<UnitPool*, Unit>> held_;
+};
+
+}  // namespace
 
 bool PrefixCache::match(Owner& owner, TokenIds ids, const std::string& salt, int64_t limit,
                         std::vector<Ref<Lease>>& out, Site site) {
@@ -14,7 +32,7 @@ bool PrefixCache::match(Owner& owner, TokenIds ids, const std::string& salt, int
   int64_t loaded = found.loaded();
   ledger_.admission.begin();
   for (size_t i = 0; i < device_.columns.size(); ++i) {
-    if (copies_state(i, hit)) ledger_.admission.want(*device_.columns[i].pool, 1);
+    if (copies_state(i, hit) && !loaded) ledger_.admission.want(*device_.columns[i].pool, 1);
   }
   if (!ledger_.admission.fits()) return false;
 
@@ -35,7 +53,7 @@ bool PrefixCache::match(Owner& owner, TokenIds ids, const std::string& salt, int
     fill_states(grant, out, hit, site);
   }
   grant.keep();
-  if (loaded) recache(out, found.shared.pages, ids, salt);
+  if (loaded) recache(out, found.shared.pages, ids, salt, site);
   if (host_)
     host_->touch(found.host.known.first(std::min(found.host.known.pages, hit.pages + loaded)));
   ledger_.hits.asked += ids.size();
@@ -110,21 +128,22 @@ void PrefixCache::fill_states(Ledger::Grant& grant, std::span<Ref<Lease>> leases
   // If a checkpoint's slot is the only one to be had, the request gets it, bytes and all. That
   // cannot be undone, so it comes after all that can fail.
   std::vector<size_t> claims;
-  for (size_t i = 0; i < leases.size(); ++i) {
-    if (!copies_state(i, hit)) continue;
-    UnitPool& pool = *device_.columns[i].pool;
-    Run* checkpoint = device_.last_run(i, hit);
-    if (checkpoint && pool.stock.available() == 1) {
-      claims.push_back(i);
-      continue;
+  {
+    HeldCheckpoints held;
+    for (size_t i = 0; i < leases.size() && hit.pages; ++i) {
+      if (copies_state(i, hit)) held.add(*device_.columns[i].pool, *device_.last_run(i, hit));
     }
-    if (checkpoint) pool.idle.touch(*checkpoint);  // so that another is evicted
-    ledger_.admission.admit(pool, 1);
-    if (checkpoint) {
-      grant.fill_from(*leases[i], checkpoint->units()[0]);
-    } else {
-      grant.fill(*leases[i]);
-      if (pool.memory) pool.memory->zero(leases[i]->slot());
+    for (size_t i = 0; i < leases.size(); ++i) {
+      if (!copies_state(i, hit)) continue;
+      UnitPool& pool = *device_.columns[i].pool;
+      if (!ledger_.admission.admit(pool, 1)) {
+        claims.push_back(i);
+      } else if (hit.pages) {
+        grant.fill_from(*leases[i], device_.last_run(i, hit)->units()[0]);
+      } else {
+        grant.fill(*leases[i]);
+        pool.zero(leases[i]->slot());
+      }
     }
   }
   for (size_t i : claims) {

@@ -6,10 +6,7 @@
 namespace kvpool::core {
 namespace {
 
-int64_t common_page_size(const std::vector<UnitPool*>& pools, const CacheOptions& options) {
-  int64_t given = options.page_size;
-  std::vector<const UnitPool*> paged;
-  int64_t size = 1;
+void require_cacheable(const std::vector<UnitPool*>& pools, const CacheOptions& options) {
   for (const UnitPool* pool : pools) {
     pools[0]->ledger->require_mine(pool->ledger, "pool");
     if (pool->blocks && pool->stock.evictor) {
@@ -21,12 +18,17 @@ int64_t common_page_size(const std::vector<UnitPool*>& pools, const CacheOptions
                    " already is");
     }
     if (pool->kind == Kind::slot) bad_argument("a slot pool has nothing to cache");
-    if (!pool->blocks && (given || options.lend_checkpoints || options.replace_idle)) {
+    if (!pool->blocks && (options.page_size || options.lend_checkpoints || options.replace_idle)) {
       bad_argument("page_size, lend_checkpoints and replace_idle are for pools of Blocks, and ",
                    quoted(pool->name), " is none");
     }
-    if (pool->kind == Kind::state && !options.lend_checkpoints)
-      pool->require_copies("without lend_checkpoints, a hit");
+  }
+}
+
+int64_t common_page_size(const std::vector<UnitPool*>& pools, int64_t given) {
+  std::vector<const UnitPool*> paged;
+  int64_t size = 1;
+  for (const UnitPool* pool : pools) {
     if (pool->kind != Kind::kv) continue;
     for (const UnitPool* other : paged) {
       if (other->page_size == pool->page_size || &other->stock == &pool->stock) continue;
@@ -54,9 +56,13 @@ int64_t common_page_size(const std::vector<UnitPool*>& pools, const CacheOptions
 PrefixCache::PrefixCache(const std::vector<UnitPool*>& pools, const CacheOptions& options)
     : lends_checkpoints_(options.lend_checkpoints),
       replaces_idle_(options.replace_idle),
-      device_(pools, common_page_size(pools, options)),
+      device_(pools,
+              (require_cacheable(pools, options), common_page_size(pools, options.page_size))),
       ledger_(*pools[0]->ledger) {
-  if (options.host) host_ = std::make_unique<HostTier>(device_, *options.host);
+  if (options.host) {
+    host_ = std::make_unique<HostTier>(device_, *options.host);
+    copies_ = std::make_unique<HostCopies>(device_, *host_);
+  }
   if (options.events) events_ = std::make_unique<CacheEvents>();
   device_.events = events_.get();
   if (host_) host_->events = events_.get();

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/cache/host_tier.h"
+#include "core/cache/host_copies.h"
 
 namespace kvpool::core {
 
@@ -19,6 +19,7 @@ struct Insertion {
   std::span<Lease* const> checkpoints = {};  // none, or one for each state pool
   const std::string& salt;                   // if empty, the one that the leases were matched under
   Windows windows = Windows::all;
+  bool before_pass = false;  // the pass that follows the next plan is to compute some of them
 
   // Calls `visit(first token, ids)` for a range of its ids, also for those that were left out.
   void each_stretch(int64_t from, int64_t to, auto visit) const {
@@ -92,9 +93,11 @@ class PrefixCache {
 
   // load.cpp
   void find_on_host(Lookup& found, TokenIds ids, const std::string& salt, int64_t most_pages);
+  int64_t pages_that_may_fit(const Lookup& found);
   int64_t needs_to_load(size_t column, const Lookup& found);
   void load(Ledger::Grant& grant, std::span<Ref<Lease>> leases, const Lookup& found, Site site);
-  void recache(std::span<Ref<Lease>> leases, int64_t shared, TokenIds ids, const std::string& salt);
+  void recache(std::span<Ref<Lease>> leases, int64_t shared, TokenIds ids, const std::string& salt,
+               Site site);
   void mirror(const Insertion& insertion, Prefix prefix, Site site);
 
   // same_ids.cpp
@@ -104,13 +107,19 @@ class PrefixCache {
   void remember(Lease& lease, const TokenIds& ids, Prefix prefix) const;
 
   // insert.cpp
+  struct Adoption {
+    Arrival arrival = {};
+    bool was_loaded = false;
+  };
+  void require_early_inserts() const;
   void sort_by_pool(const Insertion& insertion, Site site);
   void require_checkpoint(const Lease& state, int64_t tokens, Site site) const;
   void require_uncached(const Lease& seq, size_t column, int64_t from, Prefix known,
                         int64_t pages) const;
-  void adopt(Lease& seq, size_t column, int64_t from, Prefix prefix);
-  void adopt_range(Lease& seq, CacheEntry& entry, Run* before, int64_t from, int64_t to);
-  void adopt_checkpoint(Lease& state, size_t column, Prefix prefix, Site site);
+  void adopt(Lease& seq, size_t column, int64_t from, Prefix prefix, Adoption how);
+  void adopt_range(Lease& seq, CacheEntry& entry, Run* before, int64_t from, int64_t to,
+                   Adoption how);
+  void adopt_checkpoint(Lease& state, size_t column, Prefix prefix, Adoption how, Site site);
 
   const std::string& salt_of(std::span<Lease* const> leases, const std::string& given) const;
   const Ref<Salt>& shared_salt(const std::string& salt);
@@ -120,6 +129,7 @@ class PrefixCache {
   std::unique_ptr<CacheEvents> events_;
   DeviceTier device_;
   std::unique_ptr<HostTier> host_;
+  std::unique_ptr<HostCopies> copies_;
   Ledger& ledger_;
   std::vector<Run*> runs_;            // scratch
   std::vector<Lease*> leases_;        // scratch: for each pool, or null

@@ -22,7 +22,7 @@ class Auditor {
       if (!pool->has_own_stock()) continue;
       if (auto* units = dynamic_cast<const UnitPool*>(pool.get()))
         count(*units, *units->own_numbers);
-      if (auto* blocks = dynamic_cast<const Blocks*>(pool.get())) count(*blocks, blocks->numbers);
+      if (auto* blocks = dynamic_cast<const Blocks*>(pool.get())) count(*blocks);
       if (auto* store = dynamic_cast<const Store*>(pool.get())) count(*store);
       if (auto* shadow = dynamic_cast<const ShadowPool*>(pool.get())) count(*shadow);
     }
@@ -114,6 +114,22 @@ class Auditor {
     uint32_t holders = 0, drains = 0;
   };
 
+  void count(const Blocks& blocks) {
+    count(blocks, blocks.numbers);
+    using enum CopyPlan::Op;
+    auto is_block = [&](Unit unit) { return unit >= 1 && unit <= blocks.stock.capacity; };
+    blocks.planner.pending().each_step([&](CopyPlan::Step step) {
+      expect(
+          std::ranges::all_of(step.blocks, is_block) && (step.op != copy || is_block(step.other)),
+          "a plan names only blocks that are handed out");
+      if (step.op != save && step.op != save_aside && step.op != load) return;
+      expect(blocks.host && step.other + std::ssize(step.blocks) <= blocks.host->stock.capacity,
+             "a plan stays within the host store");
+    });
+    expect(!blocks.has_waiting_copies || blocks.awaited_in == blocks.step,
+           "a copy to the host waits no longer than until the next plan");
+  }
+
   void count(const Pool& pool, const Numbers& numbers) {
     pool_ = &pool;
     Usage counted{pool.stock.capacity, 0, 0, 0, 0};
@@ -186,6 +202,7 @@ class Auditor {
   void check_cached(const Run& run, const std::map<const Run*, size_t>& recency) const {
     expect((run.after ? run.after->before : run.entry->runs.back()) == &run,
            "an entry lists its runs");
+    expect(run.mirrored_to <= run.end(), "no more of a run is mirrored than it has");
     const Run* before = earlier(run);
     int64_t gap = run.start - (before ? before->end() : 0);
     expect(gap >= 0, "cached runs are in order");
@@ -206,16 +223,42 @@ class Auditor {
       expect(store.by_length_.contains({bytes, offset}), "a gap can be found by its length");
     }
     expect(store.by_length_.size() == store.free_.size(), "only gaps are found by their length");
+    // How many more backups, and how much more of the host tier, have the bytes from here on.
+    std::map<int64_t, std::pair<int, int>> changes;
+    int64_t draining = 0;
     auto see = [&](const Contents& backup) {
       for (const Saved::Part& part : static_cast<const Saved&>(backup).parts) {
-        extents.insert(extents.end(), part.extents.begin(), part.extents.end());
+        int64_t total = 0;
+        for (auto [offset, bytes] : part.extents)
+          ++changes[offset].first, --changes[offset + bytes].first, total += bytes;
+        expect(total == part.units * part.pool->unit_bytes, "a backup has all its bytes");
       }
       return backup.amount;
     };
-    for (const Lease* backup : records_[&store.stock]) counted.held += see(*backup->contents());
-    for (const Drain* drain : drains_[&store.stock]) counted.draining += see(*drain->contents);
-    if (auto* tier = dynamic_cast<const HostTier*>(store.stock.evictor))
-      counted.cached = count(*tier, extents);
+    for (const Lease* backup : records_[&store.stock]) see(*backup->contents());
+    for (const Drain* drain : drains_[&store.stock]) draining += see(*drain->contents);
+    std::vector<Extent> cached;
+    if (auto* tier = dynamic_cast<const HostTier*>(store.stock.evictor)) count(*tier, cached);
+    for (auto [offset, bytes] : cached) ++changes[offset].second, --changes[offset + bytes].second;
+    for (auto& [offset, loan] : store.loans_) changes[offset], changes[offset + loan.bytes];
+    int backups = 0, tiers = 0;
+    int64_t from = 0;
+    for (auto [to, change] : changes) {
+      auto loan = store.loans_.upper_bound(from);
+      if (loan != store.loans_.begin() && (--loan, from < loan->first + loan->second.bytes)) {
+        expect(from == to || (backups && uint32_t(backups) == loan->second.backups &&
+                              tiers == loan->second.is_cached),
+               "lent bytes count the backups that refer to them");
+      } else {
+        expect(backups + tiers <= 1, "only lent bytes are in two places");
+      }
+      if (backups || tiers) {
+        extents.push_back({from, to - from});
+        (backups ? counted.held : counted.cached) += to - from;
+      }
+      from = to, backups += change.first, tiers += change.second;
+    }
+    counted.held -= counted.draining = draining;
     std::ranges::sort(extents, {}, &Extent::offset);
     int64_t end = 0;
     for (Extent extent : extents) {
@@ -226,30 +269,29 @@ class Auditor {
     compare(store, counted);
   }
 
-  // Returns its bytes, and adds where they lie.
-  int64_t count(const HostTier& tier, std::vector<Extent>& extents) const {
+  // Adds where its bytes lie.
+  void count(const HostTier& tier, std::vector<Extent>& extents) const {
     std::map<const HostTier::Piece*, size_t> recency;
     for (const HostTier::Piece& piece : tier.order_) recency.emplace(&piece, recency.size());
-    int64_t total = 0;
     size_t pieces = 0;
     tier.each_node([&](const TokenNode& base) {
       auto& node = static_cast<const HostTier::Node&>(base);
       expect(!node.children.empty() || !tier.is_empty(node), "a leaf on the host keeps something");
       for (size_t i = 0; i < node.pieces.size(); ++i) {
-        int64_t at = node.from;
+        int64_t first = tier.units(i, node.from), last = tier.units(i, node.to), at = first;
         for (const HostTier::Piece& piece : node.pieces[i]) {
           expect(recency.contains(&piece) && piece.node == &node && piece.column == i,
                  "what is on the host awaits eviction");
-          expect(at <= piece.from && piece.from < piece.to && piece.to <= node.to,
+          expect(at <= piece.from && piece.from < piece.to && piece.to <= last,
                  "pages on the host are in order");
           int64_t bytes = 0;
           for (Extent extent : piece.extents) bytes += extents.emplace_back(extent).bytes;
           expect(bytes == (piece.to - piece.from) * tier.unit_bytes(i),
                  "a page on the host has all its bytes");
-          total += bytes, at = piece.to, ++pieces;
+          at = piece.to, ++pieces;
         }
         if (!tier.is_full(i) || !node.parent) continue;
-        expect(at == node.to && !node.pieces[i].empty() && node.pieces[i].back().from == node.from,
+        expect(at == last && !node.pieces[i].empty() && node.pieces[i].back().from == first,
                "a page is on the host with all the pages that it needs");
         expect(!node.from || recency.at(&HostTier::pieces_of(*node.parent, i).back()) >
                                  recency.at(&node.pieces[i].back()),
@@ -257,7 +299,6 @@ class Auditor {
       }
     });
     expect(pieces == recency.size(), "only what is on the host awaits eviction there");
-    return total;
   }
 
   void count(const ShadowPool& pool) {

@@ -22,7 +22,7 @@ Lease* Ledger::fork(Lease& parent, Owner& owner, std::optional<int64_t> wanted, 
   // Whole pages are shared. The rest will be written to, so it is copied now and never later.
   int64_t whole = pool.whole_pages(tokens), first = std::min(pages.first(), whole);
   int64_t copies = pool.pages_for(tokens) - whole;
-  if (copies) pool.require_copies("a fork that ends inside a page");
+  if (copies) require_computed(parent, "a fork that ends inside a page");
   if (!admission.admit(pool, copies, whole - first + copies)) return nullptr;
 
   share(parent, whole);
@@ -47,7 +47,7 @@ Lease* Ledger::capture(Lease& state, Owner& owner, Site site) {
 
 Lease* Ledger::copy_state(Lease& state, Owner& owner, bool is_capture, Site site) {
   require_open(owner, *state.pool, 1, site);
-  units_of(state).require_copies(is_capture ? "a capture" : "a fork of a state");
+  require_computed(state, is_capture ? "a capture" : "a fork of a state");
   if (!is_capture) require_at_rest(state, "forked", site);
   if (!admission.admit(*state.pool, 1, /*kept=*/1)) return nullptr;
   if (state.tokens()) share_origin(state);

@@ -11,7 +11,8 @@ Lease& Ledger::Grant::fresh(const Want& want) {
   ledger_.take(lease, count, site_);
   if (ledger_.watcher && pool.kind == Kind::kv) [[unlikely]]
     ledger_.watcher->grown(lease, site_);
-  if (pool.kind == Kind::state && want.zero && pool.memory) pool.memory->zero(lease.slot());
+  if (pool.blocks) lease.progress_.grown_in = pool.blocks->step;
+  if (pool.kind == Kind::state && want.zero) pool.zero(lease.slot());
   return lease;
 }
 
@@ -53,6 +54,9 @@ void Ledger::Grant::undo(Ledger& ledger, Owner& owner, Lease* last, Digest befor
     --ledger.serial_;
   }
   ledger.digest_ = before;
+  for (auto& pool : ledger.pools_) {
+    if (pool->kind == Kind::blocks) static_cast<Blocks&>(*pool).planner.withdraw();
+  }
 }
 
 }  // namespace kvpool::core

@@ -147,8 +147,10 @@ void Ledger::spend(Lease& lease, Fate fate, Site site) {
   if (lease.contents_) [[unlikely]] {
     give_up_contents(lease, site);
   } else if (lease.had_) {
-    if (lease.pages_.shared() && units_of(lease).on_let_go) units_of(lease).on_let_go(lease);
+    UnitPool& pool = units_of(lease);
+    if (lease.pages_.shared() && pool.on_let_go) pool.on_let_go(lease);
     give_up(lease, lease.pages_.first(), lease.pages_.size(), site);
+    if (lease.pages_.shared() && pool.blocks) pool.blocks->resume_copies();
   }
   lease.pages_.clear();
   lease.ids.clear();

@@ -20,7 +20,7 @@ UnitPool& Ledger::add_pool(const PoolShape& shape, const std::function<void(Unit
     pools_.pop_back();
     throw;
   }
-  for (int64_t size : {shape.capacity, pool.page_size, pool.window}) digest_.mix(size);
+  for (int64_t size : {pool.stock.capacity, pool.page_size, pool.window}) digest_.mix(size);
   return pool;
 }
 

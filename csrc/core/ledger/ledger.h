@@ -52,8 +52,8 @@ class Ledger {
   UnitPool& add_pool(const PoolShape& shape, const std::function<void(UnitPool&)>& prepare = {});
   template <class P, class... Arguments>
   P& add(Arguments... arguments) {
-    auto pool =
-        std::make_unique<P>(PoolContext{*this, watcher, reuse_last}, std::move(arguments)...);
+    auto pool = std::make_unique<P>(PoolContext{*this, watcher, serial_, reuse_last},
+                                    std::move(arguments)...);
     pool->index = pools_.size();
     return static_cast<P&>(*pools_.emplace_back(std::move(pool)));
   }
@@ -98,9 +98,14 @@ class Ledger {
   Lease* save(Store& store, Owner& owner, Site site, bool keep_shared = false);
   bool restore(Lease& backup, std::vector<Ref<Lease>>& out, Site site);
 
+  // blocks.cpp: memory that is in other processes
+  Store& add_host_store(Blocks& blocks, std::string name, int64_t count);
+  CopyPlan take_plan(Blocks& blocks);
+  void require_plans_taken() const;  // before a wake
+
   // sleep.cpp: lending the device memory out
   void sleep(bool keep_host_cache, Site site);
-  void wake() { wakes_ += std::exchange(asleep_, false); }
+  void wake();
   bool asleep() const { return asleep_; }
   uint64_t wakes() const { return wakes_; }
   void require_awake(Kind kind = Kind::kv) const {
@@ -192,6 +197,8 @@ class Ledger {
   [[gnu::noinline]] void commit_any(std::span<Lease* const> leases, Counts tokens, Site site);
   void slide(Lease& seq, int64_t first, Site site);
   bool fits_after_sliding(std::span<Lease* const> seqs, Counts tokens);
+
+  void require_computed(const Lease& lease, const char* what) const;
 
   Ref<Pin> pin_each(auto items, std::string&& label, double timeout, Site site, bool fills);
   static void cover(Pin& pin, auto items);

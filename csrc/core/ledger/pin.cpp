@@ -182,6 +182,7 @@ Drain& Ledger::begin_drain(Lease& lease, const Hold& oldest, int64_t units, Site
       lease.pool->take_back(*drain->contents, drain->parting());
     } else {
       units_of(lease).end_draining(*drain);
+      if (Blocks* blocks = units_of(lease).blocks) blocks->resume_copies();
     }
   }
   drained_.clear();

@@ -133,6 +133,9 @@ UnitPool* Ledger::plain_pool(std::span<Lease* const> seqs) {
     digest.mix(seq.serial << 24 ^ more);
   }
   digest_ = digest;
+  for (size_t i = 0; pool.blocks && i < seqs.size(); ++i) {
+    if (tokens[i]) seqs[i]->progress_.grown_in = pool.blocks->step;
+  }
   return true;
 }
 
@@ -201,6 +204,8 @@ bool Ledger::extend_any(std::span<Lease* const> seqs, Counts tokens, Site site) 
     take(seq, pages_lacking(seq, tokens[i]), site);
     seq.progress_.tokens += tokens[i];
     seq.progress_.is_capture &= tokens[i] == 0;
+    if (Blocks* blocks = units_of(seq).blocks; blocks && tokens[i])
+      seq.progress_.grown_in = blocks->step;
     record(seq.serial << 24 ^ tokens[i]);
   }
   for (size_t i = 0; watcher && i < seqs.size(); ++i) {

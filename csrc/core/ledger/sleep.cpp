@@ -32,6 +32,11 @@ void Ledger::sleep(bool keep_host_cache, Site site) {
   record(asleep_ = true);
 }
 
+void Ledger::wake() {
+  if (asleep_) require_plans_taken();
+  wakes_ += std::exchange(asleep_, false);
+}
+
 void used_asleep() {
   throw std::runtime_error(
       "the ledger is asleep, and its device memory is somebody else's: wake() it first");

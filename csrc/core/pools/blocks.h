@@ -1,5 +1,8 @@
 #pragma once
 
+#include <functional>
+
+#include "core/pools/copy_plan.h"
 #include "core/pools/free_list.h"
 #include "core/pools/pool.h"
 #include "core/pools/sharing.h"
@@ -22,11 +25,28 @@ class Blocks final : public Pool {
  public:
   Blocks(const PoolContext& context, std::string name, int64_t count)
       : Pool(context, std::move(name), Kind::blocks, "block", within("count", count, 1, kMaxUnits)),
-        numbers(stock, context.reuse_last) {}
+        numbers(stock, context.reuse_last),
+        planner(context.leases) {}
 
   std::vector<Standing> standings() const override;
 
+  // Whether the pass that follows the next plan may write a run. One that nobody holds could go to
+  // another request in that very pass, so it cannot.
+  bool awaits_pass(const Run& run) const {
+    return run.arrival.before_pass == step && !run.unused();
+  }
+  // A plan was taken or units were let go, so copies to the host may no longer have to wait.
+  void resume_copies() const {
+    if (has_waiting_copies) on_resume();
+  }
+
   Numbers numbers;
+  Planner planner;
+  Store* host = nullptr;
+  StepNumber step = 1;                         // one more for each plan taken
+  StepNumber awaited_in = 0, promised_in = 0;  // the latest in which any run arrived so
+  bool has_waiting_copies = false;
+  std::function<void()> on_resume;  // its host tier's
 };
 
 }  // namespace kvpool::core

@@ -21,6 +21,7 @@ struct Progress {
   int64_t committed = 0;  // the first of those, which are valid
   Origin origin = {};
   bool is_capture = false;  // a state that no pass writes
+  StepNumber grown_in = 0;  // of a Blocks' pool: when it last got room for a pass
 };
 
 // What a lease has in a pool that does not hand out numbered units. Only that pool knows more.

@@ -14,6 +14,7 @@ class Watcher;
 struct PoolContext {
   Ledger& ledger;
   Watcher* const& watcher;
+  const uint64_t& leases;  // how many it has issued
   bool reuse_last;
 };
 

@@ -9,6 +9,12 @@ namespace kvpool::core {
 
 struct CacheEntry;
 
+// How a run came into the cache.
+struct Arrival {
+  StepNumber before_pass = 0;  // the step whose pass may still have had to write it
+  bool promised = false;       // and its insert said that it had to
+};
+
 // Neighbouring pages of a sequence that have the same holders, and so are counted once. Whoever
 // shares pages has whole runs, so a hit or a release costs the runs and not the pages.
 struct Run {
@@ -17,13 +23,21 @@ struct Run {
   CacheEntry* entry = nullptr;  // if it is cached
   Ticket copy = 0;              // the last that reads it for the host tier
 
-  std::vector<Unit> buffer;                 // its units are the last `length`
+  std::vector<Unit> buffer;  // its units are the last `length`
+  Arrival arrival = {};
+  // Up to here, what the host tier has for these tokens are these very bytes, and not those of
+  // another time that they were computed.
+  int64_t mirrored_to = 0;
   Run *before = nullptr, *after = nullptr;  // in its entry
   Run *prev = nullptr, *next = nullptr;     // in the order of eviction, while it is idle
 
   int64_t end() const { return start + length; }
   Units units() const { return Units(buffer).last(length); }
   bool unused() const { return !holders && !drains; }
+  void mirrored(int64_t from, int64_t to) {
+    if (from <= std::max(start, mirrored_to))
+      mirrored_to = std::max(mirrored_to, std::min(to, end()));
+  }
 };
 
 // What a hit of some length needs of a pool.

@@ -81,6 +81,7 @@ void Sharing::join_to_earlier(Run& run) {
   if (!before || !before->unused() || before->end() != run.start) return;
   begin(run.units(), run.start, before);
   before->copy = std::max(before->copy, run.copy);
+  before->mirrored(run.start, run.mirrored_to);
   idle_.touch(*before);
   run.entry->runs.remove(run);
   idle_.remove(run);
@@ -91,6 +92,8 @@ Run& Sharing::split(Run& run, int64_t position) {
   int64_t kept = position - run.start;
   std::unique_ptr<Run> made(
       new Run{position, run.length - kept, run.holders, run.drains, run.entry, run.copy, {}});
+  made->arrival = run.arrival;
+  made->mirrored_to = run.mirrored_to;
   // The shorter part is the one that is copied.
   Units moved = kept < made->length ? run.units().first(kept) : run.units().subspan(kept);
   made->buffer.assign(moved.begin(), moved.end());
@@ -100,6 +103,7 @@ Run& Sharing::split(Run& run, int64_t position) {
     run.buffer.resize(run.buffer.size() - made->length);
   }
   run.length = kept;
+  run.mirrored_to = std::min(run.mirrored_to, position);
   Run& rest = *made.release();
   heads_[rest.units()[0]] = &rest;
   if (run.entry) run.entry->runs.insert_after(&run, rest);

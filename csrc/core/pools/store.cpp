@@ -6,8 +6,9 @@
 
 namespace kvpool::core {
 
-Store::Store(const PoolContext& context, std::string name, int64_t capacity)
-    : Pool(context, std::move(name), Kind::backup, "byte", capacity) {
+Store::Store(const PoolContext& context, std::string name, int64_t capacity, Blocks* blocks)
+    : Pool(context, std::move(name), Kind::backup, blocks ? "block" : "byte", capacity),
+      blocks(blocks) {
   require_count("capacity_bytes", capacity);
   if (capacity) add_gap(0, capacity);
 }
@@ -44,8 +45,67 @@ void Store::take_back(Contents& contents, Parting parting) {
   }
 }
 
+// Calls `visit(part, loan)` for each part of an extent, with `loans_.end()` for one that is not
+// lent.
+void Store::each_part(Extent extent, auto visit) {
+  auto split = [this](int64_t at) {
+    auto loan = loans_.upper_bound(at);
+    if (loan == loans_.begin() || (--loan)->first == at) return;
+    if (int64_t rest = loan->first + loan->second.bytes - at; rest > 0) {
+      loans_.emplace(at, loan->second).first->second.bytes = rest;
+      loan->second.bytes -= rest;
+    }
+  };
+  int64_t at = extent.offset, end = at + extent.bytes;
+  split(at), split(end);
+  while (at < end) {
+    auto loan = loans_.lower_bound(at);
+    bool is_lent = loan != loans_.end() && loan->first == at;
+    int64_t stop = is_lent                ? at + loan->second.bytes
+                   : loan == loans_.end() ? end
+                                          : std::min(loan->first, end);
+    visit(Extent{at, stop - at}, is_lent ? loan : loans_.end());
+    at = stop;
+  }
+}
+
+int64_t Store::not_lent(std::span<const Extent> extents) {
+  int64_t bytes = 0;
+  for (Extent extent : extents)
+    each_part(extent,
+              [&](Extent part, auto loan) { bytes += (loan == loans_.end()) * part.bytes; });
+  return bytes;
+}
+
+void Store::lend(std::span<const Extent> extents) {
+  for (Extent extent : extents) {
+    each_part(extent, [this](Extent part, auto loan) {
+      if (loan != loans_.end()) return void(++loan->second.backups);
+      loans_.emplace(part.offset, Loan{part.bytes});
+      stock.cached -= part.bytes;
+    });
+  }
+}
+
 void Store::give(std::span<const Extent> extents) {
-  for (Extent extent : extents) join(extent);
+  for (Extent extent : extents) {
+    each_part(extent, [this](Extent part, auto loan) {
+      if (loan == loans_.end()) return join(part);
+      if (--loan->second.backups) return;
+      loan->second.is_cached ? void(stock.cached += part.bytes) : join(part);
+      loans_.erase(loan);
+    });
+  }
+}
+
+void Store::uncache(std::span<const Extent> extents) {
+  for (Extent extent : extents) {
+    each_part(extent, [this](Extent part, auto loan) {
+      if (loan != loans_.end()) return void(loan->second.is_cached = false);
+      stock.cached -= part.bytes;
+      join(part);
+    });
+  }
 }
 
 void Store::join(Extent extent) {

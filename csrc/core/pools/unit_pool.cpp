@@ -1,23 +1,40 @@
 #include "core/pools/unit_pool.h"
 
+#include "core/pools/store.h"
+
 namespace kvpool::core {
 
 UnitPool::UnitPool(const PoolContext& context, const PoolShape& shape)
     : Pool(context, shape.name, shape.kind, shape.kind == Kind::kv ? "page" : "slot",
-           within(shape.kind == Kind::kv ? "pages" : "slots", shape.capacity, 1, kMaxUnits),
+           shape.blocks
+               ? 0
+               : within(shape.kind == Kind::kv ? "pages" : "slots", shape.capacity, 1, kMaxUnits),
            shape.blocks ? &shape.blocks->stock : nullptr),
       page_size(within("page_size", shape.page_size, 1, kMaxPageSize)),
       window(within("window", shape.window, 0, kMaxCount)),
-      unit_bytes(within("the bytes of one unit", shape.unit_bytes, 0, kMaxCount / shape.capacity)),
+      unit_bytes(shape.blocks ? 1
+                              : within("the bytes of one unit", shape.unit_bytes, 0,
+                                       kMaxCount / shape.capacity)),
       chunked(shape.chunked),
+      zeroes(shape.zeroes),
       blocks(shape.blocks),
       own_numbers(blocks ? nullptr : new Numbers(stock, context.reuse_last)),
       free(numbers().free),
       sharing(numbers().sharing),
       idle(numbers().idle),
-      memory(shape.memory),
+      memory(blocks ? &blocks->planner : shape.memory),
       shift_(std::has_single_bit(uint64_t(page_size)) ? std::countr_zero(uint64_t(page_size))
                                                       : -1) {}
+
+void UnitPool::require_fits(const Store& store) const {
+  if (blocks == store.blocks) return;
+  if (blocks) {
+    bad_argument(quoted(name), " is a pool of ", quoted(blocks->name), ", and can be copied only ",
+                 "to the store from their host_store(), got ", quoted(store.name));
+  }
+  bad_argument(quoted(store.name), " is the host store of ", quoted(store.blocks->name), ", and ",
+               quoted(name), " is none of their pools");
+}
 
 void UnitPool::drop_shared(const PageList& pages, int64_t from, int64_t to, Parting parting) {
   int64_t own = std::min(pages.shared(), to);

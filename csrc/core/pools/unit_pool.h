@@ -17,8 +17,11 @@ struct PoolShape {
   int64_t window = 0;      // in tokens; 0 for none
   int64_t unit_bytes = 0;  // what a backup of one unit takes
   Memory* memory = nullptr;
-  Blocks* blocks = nullptr;  // whose numbers it draws on; by default it has its own
-  bool chunked = false;      // the window does not slide, but starts anew every `window` tokens
+  // Whose numbers it draws on, and whose plan its copies go in: in place of the capacity, the
+  // bytes and the memory above.
+  Blocks* blocks = nullptr;
+  bool chunked = false;  // the window does not slide, but starts anew every `window` tokens
+  bool zeroes = true;    // new states, unless they are asked for without
 };
 
 // A pool of numbered pages or slots. Only its ledger and its prefix cache change it.
@@ -69,16 +72,14 @@ class UnitPool final : public Pool {
   // Takes a checkpoint out of the cache, bytes and all, for whoever is to hold it next.
   Unit claim(Run& checkpoint) { return ++stock.evicted, take_out(checkpoint)[0]; }
 
-  // Before a call that would copy this pool's bytes.
-  void require_copies(const char* what) const {
-    if (blocks) [[unlikely]] {
-      bad_argument(what, " needs a copy, and ", quoted(name),
-                   " is a pool of Blocks, which make none");
-    }
+  void zero(Unit slot) const {
+    if (zeroes && memory) memory->zero(slot);
   }
+  // Before a call that copies its units to a store.
+  void require_fits(const Store& store) const;
 
   const int64_t page_size, window, unit_bytes;
-  const bool chunked;
+  const bool chunked, zeroes;
   Blocks* const blocks;
   const std::unique_ptr<Numbers> own_numbers;  // or else its blocks'
   FreeList& free;

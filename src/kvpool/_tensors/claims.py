@@ -64,11 +64,16 @@ def claim(pool: _native.Pool, tensors: Iterable[torch.Tensor]) -> None:
     _expire(ledger)
 
 
-def require_unclaimed(ledger: _native.Ledger, tensors: Iterable[torch.Tensor]) -> None:
-    """The tensors, each `[units, ...]`, must share no byte with each other or with a pool."""
+def require_apart(tensors: Iterable[torch.Tensor]) -> list[Region]:
     spans = _spans(tensors)
     if _overlap(spans):
         raise ValueError("the tensors must not overlap in memory, got two that do")
+    return spans
+
+
+def require_unclaimed(ledger: _native.Ledger, tensors: Iterable[torch.Tensor]) -> None:
+    """The tensors, each `[units, ...]`, must share no byte with each other or with a pool."""
+    spans = require_apart(tensors)
     _expire(ledger)
     if _rivals(ledger, spans):
         gc.collect()  # a dropped pool may be waiting in a cycle

@@ -7,7 +7,7 @@ from kvpool._report.schema import STATES
 from kvpool._util.text import safe
 
 GAUGES = {
-    "units": "A pool's pages, slots or bytes, by state.",
+    "units": "A pool's pages, slots, blocks or bytes, by state.",
     "oldest_pin_seconds": "The age of the oldest pin, or 0.",
 }
 COUNTERS = {
@@ -16,7 +16,8 @@ COUNTERS = {
     "prefix_hit_tokens": "Tokens that prefix caches matched.",
     "host_hit_tokens": "Matched tokens that only a host tier had.",
     "host_bytes": "Bytes copied in and out of a backup store.",
-    "evictions": "Pages, slots or host bytes evicted from a prefix cache.",
+    "host_blocks": "Blocks copied in and out of the host store of a Blocks.",
+    "evictions": "Pages, slots, blocks or host bytes evicted from a prefix cache.",
     "retractions": "Owners saved to a backup store.",
     "steps": "Calls of ledger.check().",
 }
@@ -39,7 +40,7 @@ def figures(ledger: Ledger) -> Iterator[tuple[str, dict[str, str], float]]:
             yield "retractions", {"pool": name}, pool["saves"]
             for direction in ("in", "out"):
                 yield (
-                    "host_bytes",
+                    f"host_{pool['unit']}s",
                     {"pool": name, "direction": direction},
                     pool[f"bytes_{direction}"],
                 )

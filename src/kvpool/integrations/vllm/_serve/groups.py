@@ -101,7 +101,7 @@ class Groups:
         is_cached = bool(options["enable_caching"]) and theirs.prefix_cacheable
         group, name = Group(place, kind, size, policy.params, is_cached), f"group {place} ({kind})"
         if kind in (STATE, RING):
-            group.pool = self.blocks.state_pool(name)
+            group.pool = self.blocks.state_pool(name, zero=False)
             return group
         if kind != FULL:
             chunked = kind == CHUNKED

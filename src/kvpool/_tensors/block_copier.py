@@ -1,6 +1,6 @@
 """A worker's half of `Blocks`: its tensors, and its share of the host's blocks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -55,6 +55,14 @@ class BlockCopier:
         if damage := self._copier.run(instance("plan", plan, _native.CopyPlan)):
             raise _corruption(damage)
 
+    def wait_for_reuse(self) -> None:
+        """Waits for the copies that touch blocks which the books have since handed out again.
+
+        A pass needs no such wait. Call it before writing blocks from outside the stream, as RDMA
+        does.
+        """
+        self._copier.wait_for_reuse()
+
     def synchronize(self) -> None:
         """Waits for all of its work. Call it before the tensors' memory is lent out."""
         if damage := self._copier.synchronize():
@@ -62,20 +70,20 @@ class BlockCopier:
 
 
 def _checked(given: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    if isinstance(given, torch.Tensor) or not isinstance(given, Iterable):
+    if isinstance(given, torch.Tensor | Mapping) or not isinstance(given, Iterable):
         raise TypeError(f"tensors must be a list of tensors, got {type(given).__name__}")
     tensors = [instance("each of tensors", tensor, torch.Tensor) for tensor in given]
     if not tensors:
         raise ValueError("tensors must have at least one tensor, got none")
     first = tensors[0]
     for index, tensor in enumerate(tensors):
-        name, shape = f"tensors[{index}]", list(tensor.shape)
+        name = f"tensors[{index}]"
         if tensor.is_meta or tensor.device != first.device:
             raise ValueError(
                 f"the tensors must have memory, on one device, got {name} on {tensor.device}"
                 + ("" if tensor.is_meta else f" and tensors[0] on {first.device}")
             )
-        devices.dense(name, tensor, first.device)
+        shape = list(devices.dense(name, tensor, first.device).shape)
         if not shape or shape[0] < 2 or shape[0] != len(first) or not tensor.numel():
             raise ValueError(
                 "each tensor must have the same count + 1 blocks along its first dimension, got "

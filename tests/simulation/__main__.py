@@ -6,6 +6,7 @@ import random
 import time
 from pathlib import Path
 
+from simulation.planned import Planned
 from simulation.run import Simulation
 
 
@@ -20,10 +21,12 @@ def main():
     )
     parser.add_argument("--seed", type=int, default=random.randrange(2**32))
     parser.add_argument("--strict", action="store_true")
+    parser.add_argument("--workers", action="store_true", help="on Blocks, through copy plans")
     options = parser.parse_args()
 
     print(f"seed {options.seed}", flush=True)  # now, since a crash would not print it
-    simulation, start = Simulation(options.seed, options.strict), time.process_time()
+    kind = Planned if options.workers else Simulation
+    simulation, start = kind(options.seed, options.strict), time.process_time()
     for part in range(1, 51):
         simulation.run_to(options.operations * part // 50)
         print(

@@ -154,10 +154,13 @@ class Features(Scheduler):
         self.ledger.sleep(keep_host_cache=keep)
         if not keep:
             self.weights = {salt: version + 1 for salt, version in self.weights.items()}
-        overwrite(self.pools[:3])
+        self.lend_memory()
         self.ledger.wake()
         self.operations += 2
         self.seen["sleep"] += 1
+
+    def lend_memory(self):
+        overwrite(self.pools[:3])
 
     def update_weights(self):
         self.cache.clear()

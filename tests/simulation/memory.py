@@ -97,6 +97,9 @@ class States:
     def write(self, slot, request, tokens):
         self.keys[slot], self.values[slot] = request.keys[tokens - 1], request.values[tokens - 1]
 
+    def spoil(self, slot):
+        self.keys[slot] = JUNK
+
     def verify(self, slot, request, tokens):
         expected = (request.keys[tokens - 1], request.values[tokens - 1]) if tokens else (0, 0)
         assert (self.keys[slot], self.values[slot]) == expected, "wrong state"

@@ -42,11 +42,13 @@ MOVES_ON_A_REQUEST = {
 
 
 class Simulation(Watched):
+    flags = ""
+
     def __init__(self, seed, strict=False):
         super().__init__(seed, strict)
         self.seed = seed
         self.moves = [
-            (getattr(Simulation, name), name in MOVES_ON_A_REQUEST)
+            (getattr(type(self), name), name in MOVES_ON_A_REQUEST)
             for name, weight in (MOVES | MOVES_ON_A_REQUEST).items()
             for _ in range(weight)
         ]
@@ -66,13 +68,16 @@ class Simulation(Watched):
     def recount(self):
         self.ledger.audit()
         self.recount_blocks()
+        self.recount_memory()
+        assert self.slots.usage().held == len(self.running) + len(self.retracted)
+
+    def recount_memory(self):
         for i, pool in enumerate(self.pools[:2]):
             pages = {page for request in self.running for page in request.leases[i].pages}
             kept = sum(request.backup.kept for request in self.retracted)
             assert 0 <= pool.usage().held - len(pages - {0}) <= kept
         captures = sum(request.capture is not None for request in self.running)
         assert self.states.pool.usage().held == len(self.running) + captures
-        assert self.slots.usage().held == len(self.running) + len(self.retracted)
 
     def shut_down(self):
         with self.reporting():
@@ -97,7 +102,7 @@ class Simulation(Watched):
             strict = " --strict" if self.ledger.strict else ""
             error.add_note(
                 f"to repeat: PYTHONPATH=tests python -m simulation --seed {self.seed}"
-                f" --operations {self.operations + 1}{strict}"
+                f" --operations {self.operations + 1}{strict}{self.flags}"
             )
             raise
         finally:

@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from random import Random
 
-from simulation.memory import JUNK, MAX_ROWS, Pages, States, Text
+from simulation.memory import MAX_ROWS, Pages, States, Text
 
 import kvpool
 from kvpool import PoolExhaustedError
@@ -31,21 +31,25 @@ class Scheduler:
         self.rng = rng = Random(seed)
         self.random = rng.random
         self.ledger = ledger = kvpool.Ledger(strict=strict)
-        self.page_size = size = rng.choice([2, 3, 4])
-        self.full = Pages(ledger, "full", rng.randint(80, 110) // size, size)
-        self.window = Pages(ledger, "window", rng.randint(60, 80) // size, size, rng.randint(3, 9))
-        self.states = States(ledger, rng.randint(5, 7))
+        self.metadata, self.seen = {}, Counter()
+        self.make_memory(roomy_host=seed % 4 == 3)
         self.slots = kvpool.SlotPool(ledger, slots=6, name="metadata")
-        self.host = kvpool.BackupStore(ledger, capacity_bytes=1500 + 3000 * (seed % 4 == 3))
         self.cache = kvpool.PrefixCache(
             self.full.pool, self.window.pool, self.states.pool, host=self.host if seed % 2 else None
         )
         self.pools = self.full.pool, self.window.pool, self.states.pool, self.slots, self.host
-        self.metadata, self.seen = {}, Counter()
         self.texts = [Text(rng)] * 6
         self.running, self.retracted, self.forwards = [], [], deque()
         self.operations = self.owners = 0
         self.weights = {None: 0, 1: 0}  # the version of the model, and of one adapter
+
+    def make_memory(self, roomy_host):
+        ledger, rng = self.ledger, self.rng
+        self.page_size = size = rng.choice([2, 3, 4])
+        self.full = Pages(ledger, "full", rng.randint(80, 110) // size, size)
+        self.window = Pages(ledger, "window", rng.randint(60, 80) // size, size, rng.randint(3, 9))
+        self.states = States(ledger, rng.randint(5, 7))
+        self.host = kvpool.BackupStore(ledger, capacity_bytes=4500 if roomy_host else 1500)
 
     def pick(self, items):
         return items[int(self.random() * len(items))]
@@ -160,7 +164,7 @@ class Scheduler:
         for request, start, valid, stop, full, window, slot in rows:
             if failed or request.spoiled:
                 request.spoiled, valid = True, start
-                states.keys[slot] = JUNK
+                states.spoil(slot)
             else:
                 if self.random() < 0.15:
                     self.full.verify(full, request, start)

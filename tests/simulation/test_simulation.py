@@ -1,4 +1,5 @@
 import pytest
+from simulation.planned import Planned
 from simulation.run import Simulation
 
 import kvpool
@@ -26,9 +27,21 @@ def test_every_fault_at_once_loses_no_unit_and_no_byte(strict):
     assert seen == EVENTS
 
 
-def test_a_seed_repeats_its_run():
+@pytest.mark.parametrize("strict", [False, True], ids=["plain", "strict"])
+def test_workers_that_run_the_plans_have_the_same_bytes_through_every_fault(strict):
+    seen = set()
+    for seed in range(8):
+        simulation = Planned(seed, strict)
+        simulation.run_to(5000)
+        simulation.shut_down()
+        seen |= simulation.seen.keys()
+    assert seen == EVENTS | {"repeated plan", "backup that refers", "late copy"}
+
+
+@pytest.mark.parametrize("kind", [Simulation, Planned])
+def test_a_seed_repeats_its_run(kind):
     def digest(seed):
-        simulation = Simulation(seed)
+        simulation = kind(seed)
         simulation.run_to(5000)
         digest = simulation.ledger.digest()
         simulation.shut_down()

@@ -7,6 +7,7 @@ import warnings
 
 import numpy as np
 import torch
+from rigs.workers import Cluster
 from stress.support import KV, STATE, World, forked
 
 import kvpool
@@ -103,9 +104,50 @@ class Scene(World):
         return self.books(), [tensor.numpy().tobytes() for tensor in tensors]
 
 
+class BlocksScene(Cluster):
+    """The same for a scheduler with workers. A refused call must also leave the next plan empty."""
+
+    def __init__(self, strict):
+        super().__init__("cpu", "full states", 16, 16, kvpool.Ledger(strict=strict))
+        ledger, blocks, cache, host = self.ledger, self.blocks, self.cache, self.host
+        self.serve(range(8))
+        self.evict_device()
+        backup = host.save(self.prefill(range(3))[0].owner)
+        seq, state = self.prefill(range(100, 111))
+        req, other, copier = seq.owner, self.owner(), self.workers.all[0].copier
+        spare = kvpool.Blocks(ledger, 4, name="spare")
+        pools = spare.kv_pool("pages", page_size=2), spare.state_pool("slots")
+        pools[1].alloc(other)
+        _, (number, steps) = (foreign := spare.take_plan()).__reduce__()
+        plan = blocks.take_plan()
+        self.things = [ledger, cache, seq, state, backup, copier, foreign, spare, *pools]
+        self.things += [*self.owners, *self.pools, self.full, self.states]
+        options = {"page_size": 4, "lend_checkpoints": True, "replace_idle": True}
+        self.calls = [
+            call(kvpool.Blocks, ledger, 4, name="new"),
+            call(blocks.kv_pool, "new", page_size=2, window=3, chunk=None),
+            call(blocks.state_pool, "new", zero=False),
+            call(spare.host_store, 4, name="new"),
+            call(kvpool.PrefixCache, *pools, host=None, **options),
+            *[call(kvpool.BlockCopier, list(torch.ones(2, 5, 3)), host_blocks=2, strict=True)] * 4,
+            call(kvpool.CopyPlan, number, steps),
+            call(copier.run, plan),
+            call(ledger.alloc, other, self.states, (self.full, 9)),
+            call(self.states.alloc, other, zero=True),
+            call(seq.fork, other, 3),
+            *(call(method, other) for method in (state.fork, state.capture)),
+            call(host.save, req, keep_shared=True),
+            call(cache.match, other, range(9), salt=None, limit=8),
+            call(cache.insert, [seq], range(100, 108), checkpoint=None, before_pass=False),
+        ]
+
+    def all_state(self):
+        return self.books(), self.workers.all[0].all_bytes(), repr(self.blocks.take_plan())
+
+
 @functools.cache
-def wrong_values():
-    other = Scene(strict=False)
+def wrong_values(kind):
+    other = kind(strict=False)
     numbers = [-1, 0, 1, 2, 3, 67, 68, 1 << 48, (1 << 63) - 1, -(1 << 63), 1 << 64, True, 1.5]
     others = [None, float("nan"), "", "meta", "cuda:99", "\ud800\0", b"x", [], {}, {1}, object]
     arrays = [np.int64(1), np.arange(6)[::-2], np.ones(3), np.ones((3, 1), int), np.ones(3, ">i4")]
@@ -140,7 +182,7 @@ def spoil(right, scene, rng):
         return items
     if isinstance(right, torch.Tensor) and rng.random() < 0.8:
         return warp(right, rng)
-    return rng.choice(scene.things if rng.random() < 0.25 else wrong_values())
+    return rng.choice(scene.things if rng.random() < 0.25 else wrong_values(type(scene)))
 
 
 def error_of(function, args, kwargs):
@@ -153,9 +195,9 @@ def error_of(function, args, kwargs):
     return None
 
 
-def fuzz(strict, seed, trials):
+def fuzz(kind, strict, seed, trials):
     warnings.simplefilter("ignore")
-    rng, scene, refused = random.Random(seed), Scene(strict), 0
+    rng, scene, refused = random.Random(seed), kind(strict), 0
     for trial in range(trials):
         function, right = rng.choice(scene.calls)
         given = right | {
@@ -179,10 +221,15 @@ def fuzz(strict, seed, trials):
                 assert scene.all_state() == before, what
                 refused += 1
                 continue
-        scene = Scene(strict)
+        scene = kind(strict)
     return refused
 
 
 @forked
 def test_a_wrong_argument_raises_an_ordinary_error_and_changes_nothing(strict):
-    assert fuzz(strict, 0, TRIALS) > TRIALS / 2
+    assert fuzz(Scene, strict, 0, TRIALS) > TRIALS / 2
+
+
+@forked
+def test_a_wrong_argument_adds_nothing_to_a_plan_and_touches_no_worker(strict):
+    assert fuzz(BlocksScene, strict, 0, TRIALS // 3) > TRIALS / 6

@@ -35,3 +35,10 @@ def test_the_examples_do_what_the_page_says(page, monkeypatch):
 def test_the_example_with_two_processes_runs_to_its_end():
     command = [sys.executable, "examples/two_processes.py"]
     assert subprocess.run(command, cwd=ROOT, check=False, timeout=120).returncode == 0
+
+
+def test_the_example_with_workers_hits_the_host_and_restores_a_request():
+    command = [sys.executable, "examples/workers.py"]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True, timeout=120)
+    for event in "16 tokens hit, 16 from the host", "retracted", "restored", "every byte was right":
+        assert event in printed

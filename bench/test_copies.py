@@ -49,6 +49,31 @@ def test_backup_and_restore(measure, ledger, owner, device, how):
     measure(f"backup and restore, {device}", how, work, bytes=2 * size, device=device)
 
 
+@pytest.mark.parametrize("how", ["contiguous copy", "kvpool, scattered pages"])
+def test_copy_to_the_host_tier(measure, ledger, owner, device, how):
+    size = TOKENS * SPEC.bytes_per_token
+    if how == "contiguous copy":
+        near = torch.ones(size, dtype=torch.uint8, device=device)
+        far = torch.ones(size, dtype=torch.uint8, pin_memory=device != "cpu")
+
+        def work():
+            far.copy_(near, non_blocking=True)
+    else:
+        kv, ids = shuffled_pool(ledger, owner, device), list(range(TOKENS))
+        host = kvpool.BackupStore(ledger, capacity_bytes=size)
+        cache = kvpool.PrefixCache(kv, host=host)
+
+        def work():
+            cache.clear()
+            seq = kv.alloc(owner, TOKENS)
+            seq.commit()
+            cache.insert([seq], ids)
+            assert not host.usage().free
+            seq.release()
+
+    measure(f"copy to the host tier, {device}", how, work, bytes=size, device=device)
+
+
 @pytest.mark.parametrize("how", ["torch", "kvpool"])
 @pytest.mark.parametrize("direction", ["scatter", "gather"])
 def test_scatter_and_gather(measure, ledger, owner, device, direction, how):

@@ -10,6 +10,10 @@ SIZES = (16, 1024, 16384)
 CONTEXT, LONG_CONTEXT = 1024, 8192
 # vLLM keeps a Python object for each page, and SGLang copies its whole free list on each free.
 MOST_PEER_PAGES = 1 << 18
+SMALL_BLOCK = 1, 4, 128  # 32 KiB in a page of 16 tokens
+LARGE_MODEL = 32, 8, 128  # 512 MiB in a prefix
+COPIER = "copier_save", "copier_mirror", "copier_load"
+PRODUCTS = "product_beside_pool", "product_beside_copier"
 
 TITLES = {
     "alloc_release": "alloc and release",
@@ -26,6 +30,13 @@ TITLES = {
     "slowest_salt": "slowest request among 100,000 salts",
     "backup_restore": "backup and restore",
     "host_hit": "prefix hit from the host",
+    "empty_plan": f"decode step and an empty plan, {BATCH} requests",
+    "plan_cost": "take and pickle a plan",
+    "copier_save": "copier, to a backup",
+    "copier_mirror": "copier, to the host tier",
+    "copier_load": "copier, from the host",
+    "product_beside_pool": "matrix product beside a pool's copy to the host",
+    "product_beside_copier": "matrix product beside a copier's copy to the host",
     "store_holes": "a backup among 50,000 holes",
     "store_age": "a request, once the host tier is old",
     "bookkeeping": "bookkeeping, bytes a page",
@@ -60,6 +71,7 @@ def all_cases(base: Case, page_sizes: list[int], log_pools: list[int]) -> Iterat
         pages = 2 * -(-PREFIX // page_size)
         for work in ("backup_restore", "host_hit"):
             yield replace(sized, work=work, tokens=PREFIX, pages=pages, shape=base.shape)
+    yield from _with_workers(books, base.shape)
     for work in ("slowest_prefix", "slowest_salt"):
         yield replace(books, work=work, pages=1 << 19)
     yield replace(books, work="state_slot", page_size=1, pages=256)
@@ -71,6 +83,21 @@ def all_cases(base: Case, page_sizes: list[int], log_pools: list[int]) -> Iterat
         yield replace(books, work=work, trace=base.trace)
 
 
+def _with_workers(books: Case, model: tuple[int, int, int]) -> Iterator[Case]:
+    def copying(work: str, tokens: int, shape: tuple[int, int, int]) -> Case:
+        pages = 2 * tokens // books.page_size
+        return replace(books, work=work, tokens=tokens, pages=pages, shape=shape)
+
+    yield replace(books, work="empty_plan", tokens=CONTEXT)
+    for shape in SMALL_BLOCK, model:
+        yield copying("plan_cost", PREFIX, shape)
+    for work in COPIER:
+        yield copying(work, 10 * PREFIX, SMALL_BLOCK)
+        yield copying(work, PREFIX, model)
+    for work in PRODUCTS if books.device.startswith("cuda") else ():
+        yield copying(work, PREFIX, LARGE_MODEL)
+
+
 def describe(case: Case) -> list[str]:
     parts = [f"{case.tokens} tokens"] if case.tokens else []
     if case.work == "whole_trace":
@@ -79,6 +106,9 @@ def describe(case: Case) -> list[str]:
         parts.append(f"after {case.requests} requests")
     if case.work != "state_slot":
         parts.append(f"page {case.page_size}")
+    if case.work in ("plan_cost", *COPIER, *PRODUCTS):
+        block = case.copied_bytes * case.page_size // case.tokens
+        parts.append(f"{case.copied_bytes >> 20} MiB in blocks of {block >> 10} KiB")
     if case.work == "alloc_release":
         size = f"2^{case.pages.bit_length() - 1}"
         parts.append(f"{size} pages, {'churned' if case.churned else 'fresh'}")

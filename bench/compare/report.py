@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from bench.compare.cases import TITLES, describe
+from bench.compare.cases import COPIER, TITLES, describe
 from bench.compare.runner import BYTES, Result
 from bench.compare.targets import Verdict
 from bench.compare.work import Case
@@ -31,7 +31,7 @@ def duration(nanoseconds: float) -> str:
 
 
 def ratio_text(ratio: float) -> str:
-    return f"{ratio:.{0 if ratio >= 20 else 1 if ratio >= 3 else 2}f}"
+    return f"{ratio:.{0 if ratio >= 20 else 1 if ratio >= 3 else 2 if ratio >= 0.1 else 3}f}"
 
 
 def case_table(case: Case, results: dict[str, Result]) -> str:
@@ -41,6 +41,8 @@ def case_table(case: Case, results: dict[str, Result]) -> str:
         if case.work in BYTES:
             figure = f"{result.median / case.pages:.1f}"
         tail = f"p99.9 {duration(result.p999)}" if result.p999 else ""
+        if case.work in COPIER:
+            tail = f"{case.copied_bytes / result.median:.1f} GB/s"
         lines.append(
             f"  {NAMES.get(name, name):20}{figure:>10} ±{result.spread / 2:<5.0%}{tail:16}"
             f"{result.ratio:9.2f}x  {result.note}".rstrip()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from bench.compare.cases import SIZES
+from bench.compare.cases import COPIER, PRODUCTS, SIZES, TITLES
 from bench.compare.runner import PEERS, Result
 from bench.compare.work import Case
 
@@ -63,6 +63,8 @@ def _targets() -> Iterator[_Target]:
     yield _Target(
         "prefix hit from the host", "host_hit", "one contiguous copy", ("copy", "memcpy"), 0.9
     )
+    for work in COPIER:
+        yield _Target(TITLES[work], work, "one contiguous copy", ("copy", "memcpy"), 0.9)
     yield _Target("whole trace", "whole_trace", "vLLM", VLLM, None)
     for title, work, against, ratio in (
         ("alloc, ids and release, 16384 tokens", "read_ids", "itself, without the ids", 4),
@@ -72,6 +74,9 @@ def _targets() -> Iterator[_Target]:
         ("a request on an old host tier", "store_age", "itself, on a new one", 1.3),
         ("slowest request, 100,000 prefixes", "slowest_prefix", "the median", 100),
         ("slowest request, 100,000 salts", "slowest_salt", "the median", 100),
+        ("decode step and an empty plan", "empty_plan", "itself, without the plan", 1.1),
+        ("take and pickle a plan", "plan_cost", "its copies", 0.02),
+        *((TITLES[work], work, "the product alone", 1.05) for work in PRODUCTS),
     ):
         yield _Target(title, work, against, ("control",), ratio, True)
     yield _Target(

@@ -4,10 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from bench.compare.contenders import kvpool_, kvpool_cache, kvpool_store
+from bench.compare.contenders import kvpool_, kvpool_cache, kvpool_plans, kvpool_store
 from bench.compare.work import Case, Work
 
 read_ids = kvpool_.alloc_release
+plan_cost = kvpool_plans.copier_mirror
+product_beside_pool = product_beside_copier = kvpool_plans.product
+
+
+def empty_plan(case: Case) -> Work:
+    return kvpool_plans.empty_plan(case, takes=False)
 
 
 def changing_batch(case: Case) -> Work:

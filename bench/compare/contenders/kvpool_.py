@@ -12,6 +12,7 @@ import torch
 
 import kvpool
 from bench.compare.contenders.kvpool_cache import *  # noqa: F403 (a contender is one module)
+from bench.compare.contenders.kvpool_plans import *  # noqa: F403
 from bench.compare.contenders.kvpool_pools import Scope, make_pool, scatter_free_pages
 from bench.compare.contenders.kvpool_store import *  # noqa: F403
 from bench.compare.schedule import CHUNK, steps

@@ -27,7 +27,7 @@ class Scope:
             owner.retire()
 
 
-def scatter_free_pages(kv: kvpool.KVPool, owner: kvpool.Owner) -> None:
+def scatter_free_pages(kv: kvpool.KVPool | kvpool.BlockKVPool, owner: kvpool.Owner) -> None:
     pages = [kv.alloc(owner, 1) for _ in range(kv.available)]
     random.Random(0).shuffle(pages)
     for page in pages:

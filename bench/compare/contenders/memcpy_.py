@@ -10,6 +10,9 @@ def host_hit(case: Case) -> Work | None:
     return backup_restore(case, both_ways=False)
 
 
+copier_save = copier_mirror = copier_load = host_hit
+
+
 def backup_restore(case: Case, *, both_ways: bool = True) -> Work | None:
     if case.device != "cpu":
         return None

@@ -1,12 +1,13 @@
-# kvpool::core, the public target: one header, and one archive that holds the books too.
+# kvpool::core, the public target: its headers, and one archive that holds the books too.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/csrc/include/kvpool/*.h)
 add_library(kvpool_api STATIC ${sources} $<TARGET_OBJECTS:kvpool_core>)
 add_library(kvpool::core ALIAS kvpool_api)
 add_dependencies(kvpool_api kvpool_core)
 set_target_properties(kvpool_api PROPERTIES EXPORT_NAME core OUTPUT_NAME kvpool)
 target_include_directories(kvpool_api PRIVATE ..)
 target_sources(kvpool_api PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOURCE_DIR}/csrc/include
-  FILES ${PROJECT_SOURCE_DIR}/csrc/include/kvpool/kvpool.h)
+  FILES ${headers})
 target_compile_features(kvpool_api PUBLIC cxx_std_20)
 target_link_libraries(kvpool_api PRIVATE Threads::Threads)
 if(KVPOOL_SANITIZE)

@@ -16,7 +16,7 @@ std::string_view bare(std::string_view function) {
 struct Narrator final : core::Narrator {
   std::string site(core::Site packed) const override {
     if (packed == core::Site::unknown) return "in a destructor";
-    auto site = std::bit_cast<Site>(packed);
+    Site site = unpack(packed);
     std::string_view file = site.file_name(), function = bare(site.function_name());
     return core::text(file.substr(file.rfind('/') + 1), ":", site.line(),
                       function.empty() ? "" : " in ", function);
@@ -27,22 +27,18 @@ struct Narrator final : core::Narrator {
   }
 };
 
-OwnershipError::Kind kind_of(core::Fault fault) {
-  using Kind = OwnershipError::Kind;
-  switch (fault) {
-    case core::Fault::double_release:
-      return Kind::double_release;
-    case core::Fault::use_after_release:
-      return Kind::use_after_release;
-    case core::Fault::orphan:
-      return Kind::orphan;
-    case core::Fault::zombie:
-      return Kind::zombie;
-    case core::Fault::uncommitted:
-      return Kind::uncommitted;
-    default:  // the others need states, backups or votes, which only Python has
-      return Kind::corruption;
+template <class Error>
+[[noreturn]] void raise_as(OwnershipError::Kind kind, const core::Violation& violation,
+                           LedgerState& ledger) {
+  auto error = Access::error<Error>(story(violation));
+  error.kind = kind;
+  if (violation.owner) error.owner = violation.owner->name.text;
+  if (violation.fault == core::Fault::orphan) {
+    auto& state = Access::state<OwnershipError>(error);
+    state = std::make_shared<OrphansState>(ledger.shared_from_this());
+    state->orphans = violation.orphans;
   }
+  throw error;
 }
 
 }  // namespace
@@ -56,14 +52,25 @@ std::string stalled(const core::Pin& pin) {
 }
 
 void LedgerState::raise(const core::Violation& violation) {
-  auto error = Access::error<OwnershipError>(story(violation));
-  error.kind = kind_of(violation.fault);
-  if (violation.owner) error.owner = violation.owner->name.text;
-  if (violation.fault == core::Fault::orphan) {
-    Access::state(error) = std::make_shared<OrphansState>(shared_from_this());
-    Access::state(error)->orphans = violation.orphans;
+  using Kind = OwnershipError::Kind;
+  switch (violation.fault) {
+    case core::Fault::double_release:
+      raise_as<DoubleReleaseError>(Kind::double_release, violation, *this);
+    case core::Fault::use_after_release:
+      raise_as<UseAfterReleaseError>(Kind::use_after_release, violation, *this);
+    case core::Fault::orphan:
+      raise_as<OrphanError>(Kind::orphan, violation, *this);
+    case core::Fault::zombie:
+      raise_as<ZombieError>(Kind::zombie, violation, *this);
+    case core::Fault::uncommitted:
+      raise_as<UncommittedError>(Kind::uncommitted, violation, *this);
+    case core::Fault::in_flight:
+      raise_as<InFlightError>(Kind::in_flight, violation, *this);
+    case core::Fault::rank_divergence:  // needs a vote, which only Python has
+    case core::Fault::corruption:
+      break;
   }
-  throw error;
+  raise_as<CorruptionError>(Kind::corruption, violation, *this);
 }
 
 void LedgerState::exhausted() const {

@@ -1,16 +1,11 @@
 // The ledger and its pools.
 #include "api/state.h"
+#include "core/ledger/holders.h"
 
 namespace kvpool {
 using namespace detail;
 
 namespace {
-
-Pool add_pool(LedgerState& self, const core::PoolShape& shape) {
-  Pool pool = blank<Pool>(self.shared_from_this());
-  self.locked([&] { Access::state(pool)->record = &self.books.add_pool(shape); });
-  return pool;
-}
 
 core::Counts one_each(const std::vector<int64_t>& n, const std::vector<Lease>& seqs) {
   if (n.size() != seqs.size()) {
@@ -21,12 +16,12 @@ core::Counts one_each(const std::vector<int64_t>& n, const std::vector<Lease>& s
 }
 
 void extend_by(LedgerState& self, const std::vector<Lease>& seqs, core::Counts n, Site site) {
-  auto records = sequences(seqs, self);
+  auto records = records_of(seqs, self);
   self.acquiring([&] { return self.books.extend(records, n, pack(site)); });
 }
 
 void commit_by(LedgerState& self, const std::vector<Lease>& seqs, core::Counts n, Site site) {
-  auto records = sequences(seqs, self);
+  auto records = records_of(seqs, self);
   self.locked([&] { self.books.commit(records, n, pack(site)); });
 }
 
@@ -61,31 +56,9 @@ void check_step(LedgerState& self, std::optional<std::span<core::Owner* const>> 
 
 }  // namespace
 
-std::string Pool::name() const { return state_of(*this, "pool").record->name; }
-
-int64_t Pool::available() const {
-  PoolState& self = state_of(*this, "pool");
-  return self.ledger->locked([&] { return self.record->stock.available(); });
-}
-
-Usage Pool::usage() const {
-  PoolState& self = state_of(*this, "pool");
-  core::Usage usage = self.ledger->locked([&] { return self.record->stock.usage(); });
-  return {usage.capacity, usage.held, usage.draining, usage.cached, usage.free};
-}
-
 Ledger::Ledger(std::function<void(const std::string&)> log)
     : state_(std::make_shared<LedgerState>()) {
   state_->log = std::move(log);
-}
-
-Pool Ledger::kv_pool(std::string name, int64_t pages, int64_t page_size, int64_t window) const {
-  return add_pool(state_of(*this, "ledger"),
-                  {std::move(name), core::Kind::kv, pages, page_size, window});
-}
-
-Pool Ledger::slot_pool(std::string name, int64_t slots) const {
-  return add_pool(state_of(*this, "ledger"), {std::move(name), core::Kind::slot, slots});
 }
 
 Owner Ledger::owner(std::string id, Site site) const {
@@ -105,7 +78,7 @@ std::vector<Lease> Ledger::alloc(const Owner& owner, const std::vector<Want>& wa
   std::vector<core::Want> asked;
   asked.reserve(wants.size());
   for (const Want& want : wants)
-    asked.push_back({&record_of(want.pool, "pool", self), want.tokens});
+    asked.push_back({&record_of(want.pool, "pool", self), want.tokens, want.zero});
   return acquire(self, owner, asked.size(), [&](core::Owner& to, auto& out) {
     return self.books.alloc(to, asked, out, pack(site));
   });
@@ -160,6 +133,26 @@ void Ledger::check(const std::vector<Owner>& live, int64_t grace, Site site) con
   check_step(self, records, grace, site);
 }
 
+std::vector<Holder> Ledger::holders() const {
+  LedgerState& self = state_of(*this, "ledger");
+  std::vector<core::Holder> found = self.locked([&] { return core::holders(self.books); });
+  int64_t now = core::now();
+  std::vector<Holder> out;
+  for (const core::Holder& holder : found) {
+    Holder& shown = out.emplace_back(Holder{holder.is_pin,
+                                            holder.name.text,
+                                            {},
+                                            double(now - holder.since) / 1e9,
+                                            unpack(holder.site),
+                                            holder.orphaned,
+                                            {}});
+    for (const core::Name& owner : holder.owners) shown.owners.push_back(owner.text);
+    for (auto [pool, amount, site] : holder.holdings)
+      shown.holdings.push_back({pool->name, amount, unpack(site)});
+  }
+  return out;
+}
+
 void Ledger::audit() const {
   LedgerState& self = state_of(*this, "ledger");
   self.locked([&] { self.books.audit(); });
@@ -168,6 +161,16 @@ void Ledger::audit() const {
 uint64_t Ledger::digest() const {
   LedgerState& self = state_of(*this, "ledger");
   return self.locked([&] { return self.books.digest() >> 1; });  // 63 bits, as Python's
+}
+
+void Ledger::sleep(bool keep_host_cache, Site site) const {
+  LedgerState& self = state_of(*this, "ledger");
+  self.locked([&] { self.books.sleep(keep_host_cache, pack(site)); });
+}
+
+void Ledger::wake() const {
+  LedgerState& self = state_of(*this, "ledger");
+  self.locked([&] { self.books.wake(); });
 }
 
 }  // namespace kvpool

@@ -12,6 +12,7 @@
 #include <mutex>
 
 #include "core/cache/prefix_cache.h"
+#include "core/pools/store.h"
 #include "kvpool/kvpool.h"
 
 namespace kvpool::detail {
@@ -55,6 +56,16 @@ struct Member {
 struct PoolState : Member {
   using Member::Member;
   core::UnitPool* record = nullptr;
+};
+
+struct BlocksState : Member {
+  using Member::Member;
+  core::Blocks* record = nullptr;
+};
+
+struct StoreState : Member {
+  using Member::Member;
+  core::Store* record = nullptr;
 };
 
 struct OwnerState : Member {
@@ -141,10 +152,18 @@ std::vector<Lease> acquire(LedgerState& ledger, const Owner& owner, size_t count
   return leases;
 }
 
-std::vector<core::Lease*> sequences(const std::vector<Lease>& seqs, const LedgerState& ledger);
+// The same for a `call(owner)` that returns one lease, or null.
+template <class Call>
+Lease acquire_one(LedgerState& ledger, const Owner& owner, Call call) {
+  return acquire(ledger, owner, 1,
+                 [&](core::Owner& to, auto& out) { return bool(out.emplace_back(call(to))); })[0];
+}
+
+std::vector<core::Lease*> records_of(const std::vector<Lease>& leases, const LedgerState& ledger);
 
 // In libstdc++ and libc++ a source_location is one pointer to static data, so a site costs nothing.
 inline core::Site pack(Site site) { return std::bit_cast<core::Site>(site); }
+inline Site unpack(core::Site site) { return std::bit_cast<Site>(site); }
 
 // Both need the mutex.
 std::string story(const core::Violation& violation);

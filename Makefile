@@ -98,6 +98,7 @@ test-cpp:
 	cmake -S examples/cpp -B build/example -DCMAKE_PREFIX_PATH="$(CURDIR)/build/installed"
 	cmake --build build/example
 	build/example/scheduler
+	build/example/hybrid
 	cmake -S . -B build/tsan -DKVPOOL_TESTS=ON -DKVPOOL_SANITIZE=thread -DCMAKE_CXX_FLAGS=-g1
 	cmake --build build/tsan --parallel $(shell nproc) --target kvpool_threads
 	$$(setarch -R true 2>/dev/null && echo setarch -R) build/tsan/tests/cpp/kvpool_threads

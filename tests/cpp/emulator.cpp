@@ -72,6 +72,7 @@ void Emulator::deallocate(void* memory) noexcept {
 
 std::byte* Emulator::lock(std::byte* host, size_t bytes) {
   call();
+  if (bytes > lockable_bytes) throw DeviceFailure();
   CHECK_FALSE(in_one_lock(host, 1));
   CHECK_FALSE(in_one_lock(host + bytes - 1, 1));
   ++locks;
@@ -121,6 +122,9 @@ void Emulator::run_grid(const kernels::Kernel& any) {
 void Emulator::launch(const kernels::Kernel& kernel, Stream stream) {
   call();
   ++launches;
+  int64_t grid =
+      std::visit([](auto& it) { return kernels::blocks_for(it, kDeviceBlocks); }, kernel);
+  widest_grid[stream] = std::max(widest_grid[stream], grid);
   auto work = [this, kernel] { run_grid(kernel); };
   if (stream == captured) return graph.push_back(work);
   enqueue(stream, work);

@@ -21,7 +21,8 @@ struct DeviceFailure : std::runtime_error {
 // that streams and events allow; a kernel's threads run one by one, shuffled.
 class Emulator final : public backends::Driver {
  public:
-  static constexpr Stream kAside = 100;  // the one stream that it creates
+  static constexpr Stream kAside = 100;           // the one stream that it creates
+  static constexpr int64_t kDeviceBlocks = 1056;  // of threads, that fill an H100
 
   ~Emulator() override;
 
@@ -31,12 +32,15 @@ class Emulator final : public backends::Driver {
   void finish();
   // Runs one stream, and of the others only what it waits for.
   void finish(Stream stream) { force({stream, streams_[stream].queued}); }
+  int64_t ran(Stream stream) { return streams_[stream].ran; }  // steps
   size_t locked_ranges() const { return locked_.size(); }
 
   int fail_in = 0;               // 1 fails the next call, 2 the one after; 0 for none
   Stream captured = ~Stream{0};  // launches on this stream go to `graph`
   std::vector<std::function<void()>> graph;
   int launches = 0, copies = 0, locks = 0, synchronizes = 0, events = 0;
+  std::map<Stream, int64_t> widest_grid;  // in blocks of threads, as a real device would get it
+  size_t lockable_bytes = SIZE_MAX;       // in one call
 
   void* allocate(size_t bytes) override;
   void deallocate(void* memory) noexcept override;

@@ -57,6 +57,7 @@ TEST_CASE_FIXTURE(Books, "a fork shares whole committed pages and no others") {
   Lease seq = alloc(a, 12);
   ledger.commit({seq}, 10);
   CHECK(says(refusal([&] { seq.fork(b, 10); }), "multiple of the page size, 4, got 10"));
+  CHECK(says(refusal([&] { seq.fork(b); }), "only a pool of Blocks can fork inside a page"));
   CHECK(thrown([&] { seq.fork(b, 12); }).kind == Kind::uncommitted);
   CHECK(seq.fork(b, 8).pages() == seq.committed_pages(0, 8));
   a.retire("done");
@@ -125,6 +126,16 @@ TEST_CASE_FIXTURE(Books, "a double release tells the caller's own lines") {
   CHECK(says(error.what(), "2 pages of \"kv\" held by \"a\" were released twice\n"));
   CHECK(says(error.what(), "reject, by retire(\"grammar\")\n"));
   CHECK(says(error.what(), "released again  test_api.cpp:" + line));
+}
+
+TEST_CASE_FIXTURE(Books, "a wrapper passes on its own caller's line") {
+  kvpool::PrefixCache cache{{kv}};
+  kvpool::Site site = kvpool::Site::current();
+  Lease seq = cache.match(a, std::vector<int64_t>{1}, {}, site)[0];
+  cache.insert({seq}, {}, {}, site);
+  seq.fork(b, 0, site);
+  std::vector<kvpool::Holder> holders = ledger.holders();
+  CHECK((holders.at(0).site.line() == site.line() && holders.at(1).site.line() == site.line()));
 }
 
 }  // namespace api

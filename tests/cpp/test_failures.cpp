@@ -9,7 +9,10 @@ TEST_CASE("host memory is locked in chunks, and a failure at any chunk unlocks t
     backends::HostMemory memory(3 * 4096 + 1, 4096);
     for (int chunk = 1; chunk <= 4; ++chunk) {
       gpu->fail_in = chunk;
-      CHECK_THROWS_AS(memory.lock(gpu), DeviceFailure);
+      std::string message =
+          core::text("cannot page-lock 12289 bytes of host memory, only ", (chunk - 1) * 4096,
+                     ": ask for less, or free some memory (the emulated device failed)");
+      CHECK_THROWS_WITH_AS(memory.lock(gpu), message.c_str(), backends::OutOfMemory);
       CHECK_FALSE(memory.locked());
       CHECK(gpu->locked_ranges() == 0);
     }
@@ -44,6 +47,8 @@ TEST_CASE("a queue or pool that fails while it is made leaves nothing behind") {
       made = true;
     } catch (const DeviceFailure&) {
       ++failures;
+    } catch (const backends::OutOfMemory&) {
+      ++failures;
     }
     CHECK(gpu->locked_ranges() == 0);
     CHECK(gpu->events == 0);
@@ -76,6 +81,8 @@ Outcome retract(int nth, bool reuse_last) {
     try {
       return call();
     } catch (const DeviceFailure&) {
+      ++outcome.failures;
+    } catch (const backends::OutOfMemory&) {
       ++outcome.failures;
     }
     CHECK(bool(books() == before));
@@ -128,6 +135,33 @@ TEST_CASE("whichever device call fails, the books and the bytes are as if it had
 
 TEST_CASE("a failed call keeps the order of free units when they are reused last") {
   fail_each_call(true);
+}
+
+TEST_CASE("a call that fails halfway adds nothing to the plan") {
+  Device device(Backend::gpu);
+  core::Ledger ledger;
+  Pool real(ledger, device, {.page_size = 1, .kind = core::Kind::state});
+  auto& blocks = ledger.add<core::Blocks>("blocks", 4);
+  auto& planned = ledger.add_pool({.name = "states", .kind = core::Kind::state, .blocks = &blocks});
+  Owner owner = open(ledger);
+  Lease earlier = ledger.alloc(*owner, {&planned}, kHere);
+  auto zeroed = [&] {
+    std::vector<core::Unit> units;
+    blocks.planner.pending().each_step([&](core::CopyPlan::Step step) {
+      units.insert(units.end(), step.blocks.begin(), step.blocks.end());
+    });
+    return units;
+  };
+  core::Want wants[] = {{&planned}, {real.books}};
+  std::vector<Lease> leases;
+  device.gpu->fail_in = 1;
+  CHECK_THROWS_AS(ledger.alloc(*owner, wants, leases, kHere), DeviceFailure);
+  CHECK(zeroed() == std::vector{earlier->slot()});
+  CHECK(blocks.stock.free == 3);
+  ledger.audit();
+  leases.clear();
+  REQUIRE(ledger.alloc(*owner, wants, leases, kHere));
+  CHECK(zeroed() == std::vector{earlier->slot(), leases[0]->slot()});
 }
 
 }  // namespace

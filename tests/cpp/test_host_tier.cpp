@@ -1,4 +1,6 @@
 // The host tier's copies, on a device that runs them as late as it may.
+#include <cstring>
+
 #include "core/cache/prefix_cache.h"
 #include "rig.h"
 #include "strict/strict.h"
@@ -100,6 +102,30 @@ TEST_CASE_FIXTURE(Tiers, "a backup is not overwritten by the late copy of what i
   gpu.finish();
   CHECK(store.read(*first) == Bytes(512, std::byte(2)));
   CHECK(store.read(*second) == Bytes(512, std::byte(4)));
+}
+
+TEST_CASE("a pool's copy to the host tier takes 4 blocks of threads, or the copy engine") {
+  int64_t piece = 512 << 10, pages = 34, grid = 4;
+  SUBCASE("small pieces") {}
+  SUBCASE("large pieces") { piece = 1 << 20, pages = 2, grid = 0; }
+  Device device(Backend::gpu);
+  core::Ledger ledger;
+  Pool kv(ledger, device,
+          {.pages = pages, .page_size = 1, .heads = 1, .head_bytes = {piece, piece}});
+  Store store(ledger, device, pages * 2 * piece, backends::HostMemory::kChunkBytes);
+  core::PrefixCache cache({kv.books}, {.host = &store.books});
+  Owner owner = open(ledger);
+  Lease seq = kv.alloc(*owner, pages);
+  core::Lease* given = seq.get();
+  ledger.commit({&given, 1}, {pages}, kHere);
+  cache.insert({{&given, 1}, {std::vector<int64_t>(pages)}, {}, ""}, kHere);
+  device.finish();
+  Bytes sent = kv.read(seq->pages().held());
+  CHECK(std::memcmp(sent.data(), store.memory.host(), sent.size()) == 0);
+  CHECK(device.gpu->widest_grid[Emulator::kAside] == grid);
+  if (!grid) return;
+  kv.memory->fill(1, pages, 0);  // as many bytes, on the current stream
+  CHECK(device.gpu->widest_grid[0] == Emulator::kDeviceBlocks);
 }
 
 TEST_CASE("whichever call of the device fails, both tiers add up and serve no wrong byte") {

@@ -137,9 +137,52 @@ void orphans_are_dropped_and_reclaimed_on_any_thread() {
   ledger.audit();
 }
 
+void requests_are_retracted_while_another_thread_takes_plans() {
+  constexpr int kEach = 200;
+  kvpool::Ledger ledger;
+  kvpool::Blocks blocks(ledger, 8 * kWorkers);
+  kvpool::Pool kv = blocks.kv_pool("kv", 4), states = blocks.state_pool("states");
+  kvpool::HostStore host = blocks.host_store(8 * kWorkers);
+  kvpool::PrefixCache cache({kv, states}, {.host = host, .events = true});
+  std::atomic<int> running = kWorkers;
+  auto serve = [&](int worker) {
+    for (int number = 0; number < kEach; ++number) {
+      kvpool::Owner request = ledger.owner(std::to_string(worker));
+      std::vector<int64_t> prompt(8, worker * kEach + number);
+      std::vector<kvpool::Lease> leases = cache.match(request, prompt);
+      ledger.extend(leases, 8);
+      ledger.commit(leases, 8);
+      cache.insert(
+          {.seqs = {leases[0]}, .token_ids = prompt, .checkpoint = {leases[1].capture(request)}});
+      expect(cache.probe(prompt).known == 4, "held pages stay cached");
+      expect(host.save(request).restore()[1].committed() == 8, "a state comes back");
+      request.retire("finished");
+    }
+    --running;
+  };
+  std::vector<std::jthread> workers;
+  for (int i = 0; i < kWorkers; ++i) workers.emplace_back(serve, i);
+
+  uint64_t next = 0;
+  int zeroed = 0;
+  for (bool is_last = false; !is_last; std::this_thread::yield()) {
+    is_last = running == 0;
+    kvpool::CopyPlan plan = blocks.take_plan();
+    expect(plan.number == next, "plans come in order");
+    next += !plan.empty();
+    for (auto& step : plan.steps) zeroed += step.op == kvpool::CopyPlan::Op::zero;
+    expect(ledger.holders().size() <= kWorkers, "each thread has one request");
+    cache.take_events();
+  }
+  expect(zeroed == kWorkers * kEach, "each new state is in exactly one plan");
+  expect(blocks.available() == 8 * kWorkers && host.usage().held == 0, "everything came back");
+  ledger.audit();
+}
+
 }  // namespace
 
 int main() {
   pins_are_released_against_a_running_scheduler();
   orphans_are_dropped_and_reclaimed_on_any_thread();
+  requests_are_retracted_while_another_thread_takes_plans();
 }

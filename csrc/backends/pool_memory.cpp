@@ -135,8 +135,8 @@ core::Ticket PoolMemory::save_aside(core::Units units, HostMemory& host, Extents
 }
 
 void PoolMemory::await(core::Ticket ticket, core::Store* store) noexcept {
-  if (ticket_ - ticket >= aside_.size() || queue_->asleep) return;
-  const Mark& copied = aside_.end()[-1 - int64_t(ticket_ - ticket)];
+  Mark copied = mark_of(ticket);
+  if (!copied || queue_->asleep) return;
   try {
     if (copied->done()) return;
     {

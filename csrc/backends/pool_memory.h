@@ -34,6 +34,11 @@ class PoolMemory final : public core::Memory {
   void load(core::Units units, HostMemory& host, Extents extents);
   core::Ticket save_aside(core::Units units, HostMemory& host, Extents extents);
   void await(core::Ticket ticket, core::Store* store) noexcept override;
+  // Behind a copy aside, or null if that is known to be done.
+  Mark mark_of(core::Ticket ticket) const {
+    return ticket_ - ticket < aside_.size() ? aside_.end()[-1 - int64_t(ticket_ - ticket)]
+                                            : nullptr;
+  }
   // Blocks until none of its work is left.
   void synchronize() const noexcept;
   // Writes what it keeps on the device again, after that was somebody else's.

@@ -2,6 +2,7 @@
 #include "bindings/classes.h"
 #include "bindings/convert.h"
 #include "bindings/pools.h"
+#include "core/inspect/unit_map.h"
 
 namespace kvpool::bindings {
 namespace {
@@ -64,6 +65,17 @@ nb::object take_plan(BlocksHandle& self) {
   });
 }
 
+nb::list leases_with(BlocksHandle& self, nb::handle blocks) {
+  nb::list out;
+  for (auto& [lease, units] :
+       core::leases_with(blocks_of(self), to_ints(blocks, "blocks", "a list of ints"))) {
+    nb::list its;
+    for (core::Unit unit : units) its.append(unit);
+    out.append(nb::make_tuple(wrap(lease), its));
+  }
+  return out;
+}
+
 }  // namespace
 
 void bind_blocks(nb::module_& module) {
@@ -120,6 +132,10 @@ void bind_blocks(nb::module_& module) {
       .def("take_plan", take_plan, "def take_plan(self) -> CopyPlan"_sig,
            "The device work booked since the last call. Every worker must run it before the pass "
            "that was scheduled with it.");
+  module.def(
+      "leases_with", leases_with,
+      "def leases_with(blocks: Blocks, ids: Sequence[int], /) -> list[tuple[Lease, list[int]]]"_sig,
+      "Leases that have these blocks, with each block under one of them, or none.");
 }
 
 }  // namespace kvpool::bindings

@@ -47,6 +47,15 @@ nb::str show(const CopyPlan& self) {
       .format(self.number, zeroed, copied, saved + saved_aside, loaded);
 }
 
+nb::bytes loaded_by(const CopyPlan& plan) {
+  std::vector<core::Unit> blocks;
+  plan.each_step([&](CopyPlan::Step step) {
+    if (step.op == CopyPlan::Op::load)
+      blocks.insert(blocks.end(), step.blocks.begin(), step.blocks.end());
+  });
+  return nb::bytes(blocks.data(), blocks.size() * sizeof(core::Unit));
+}
+
 }  // namespace
 
 void bind_plans(nb::module_& module) {
@@ -59,6 +68,7 @@ void bind_plans(nb::module_& module) {
       .def("__reduce__", reduce)
       .def("__bool__", [](const CopyPlan& self) { return !self.empty(); })
       .def("__repr__", show);
+  module.def("loaded_by", loaded_by, "The blocks that a plan loads from the host, as int32 bytes.");
 
   nb::class_<CopierHandle>(module, "Copier")
       .def(nb::init<nb::handle, int64_t, int64_t, bool>())
@@ -69,6 +79,7 @@ void bind_plans(nb::module_& module) {
       .def(
           "synchronize", [](CopierHandle& self) { return to_list(self.copier.synchronize()); },
           "def synchronize(self) -> list[tuple[int, int, int, int]]"_sig)
+      .def("wait_for_reuse", [](CopierHandle& self) { self.copier.wait_for_reuse(); })
       .def_prop_ro("host_address",
                    [](CopierHandle& self) { return uintptr_t(self.copier.host().host()); });
 }

@@ -56,9 +56,12 @@ nb::list take_changes(CacheHandle& self) {
   nb::list out;
   for (const core::Change& change :
        std::exchange(changes, std::vector<core::Change>()).value_or(std::vector<core::Change>())) {
-    nb::list units;
+    nb::list units, on_host;
     for (core::Unit unit : change.units) units.append(unit);
-    out.append(nb::make_tuple(change.cached, change.column, change.start, units));
+    for (auto [first, count] : change.on_host) {
+      while (count--) on_host.append(first++);
+    }
+    out.append(nb::make_tuple(change.cached, change.column, change.start, units, on_host));
   }
   return out;
 }
@@ -288,10 +291,10 @@ void bind_prefix_cache(nb::module_& module) {
           "Gives a lease what the three calls above said of the one whose tokens it has received.");
   module.def(
       "take_changes", take_changes,
-      "def take_changes(cache: PrefixCache, /) -> list[tuple[bool, int, int, list[int]]]"_sig,
+      "def take_changes(cache: PrefixCache, /) -> list[tuple[bool, int, int, list[int], list[int]]]"_sig,
       "The units that a cache over one Blocks took in (True) or gave up since the last call: their "
-      "pool's place, their place in the sequence, and their numbers. The first call starts the "
-      "list.");
+      "pool's place, their place in the sequence, their numbers, and for the host tier their "
+      "numbers there. The first call starts the list.");
   module.def(
       "pack_ids",
       [](nb::handle list, int64_t from) {

@@ -32,7 +32,10 @@ Copier::Damage Copier::run(const core::CopyPlan& plan) {
     memory_.device_planes();  // these two refuse a moved tensor, and a graph that is being captured
     backends::Work{*queue_};
     has_failed_ = true;
-    plan.each_step([this](core::CopyPlan::Step step) { run(step); });
+    plan.each_step([this](core::CopyPlan::Step step) {
+      run(step);
+      if (step.op != Op::save_aside && step.op != Op::wait) in_order_ = queue_->mark();
+    });
     has_failed_ = false;
     ++next_;
   }
@@ -43,6 +46,12 @@ Copier::Damage Copier::synchronize() {
   if (backends::Mark mark = queue_->mark()) mark->synchronize();
   memory_.synchronize();
   return strict_ ? strict_->take(/*wait=*/true) : Damage();
+}
+
+void Copier::wait_for_reuse() const {
+  for (const backends::Mark& mark : {in_order_, memory_.mark_of(awaited_)}) {
+    if (mark) mark->synchronize();
+  }
 }
 
 void Copier::require_runnable(const core::CopyPlan& plan) const {
@@ -93,7 +102,7 @@ void Copier::run(core::CopyPlan::Step step) {
       if (strict_) strict_->returned(blocks, other, next_);
       return;
     case Op::wait:
-      if (ticket_ > core::Ticket(other)) memory_.await(ticket_ - other, nullptr);
+      if (ticket_ > core::Ticket(other)) memory_.await(awaited_ = ticket_ - other, nullptr);
   }
 }
 

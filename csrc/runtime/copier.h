@@ -17,6 +17,9 @@ class Copier {
   // Both return the damage that strict mode has found since it last did.
   Damage run(const core::CopyPlan& plan);
   Damage synchronize();
+  // Blocks until no copy is left that touches a block which the books have given up. That is all
+  // but the copies aside whose blocks are still cached.
+  void wait_for_reuse() const;
 
   const backends::HostMemory& host() const { return host_; }
 
@@ -30,7 +33,8 @@ class Copier {
   backends::PoolMemory memory_;  // after the host's, so that it waits before that is unmapped
   std::unique_ptr<strict::RoundTrips> strict_;
   uint64_t next_ = 0;  // plan
-  core::Ticket ticket_ = 0;
+  core::Ticket ticket_ = 0, awaited_ = 0;
+  backends::Mark in_order_;  // behind the last copy that did not run aside
   bool has_failed_ = false;
 };
 

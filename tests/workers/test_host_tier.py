@@ -153,6 +153,22 @@ def test_a_chunk_that_awaits_its_pass_can_be_neither_saved_nor_forked_inside_a_p
     assert c.have([child], ids(tokens))
 
 
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_chunk_that_is_taken_back_before_its_pass_leaves_the_cache(cluster, pinned):
+    c = cluster("full fine window")
+    c.serve(ids(8))
+    seqs = c.cache.match(req := c.owner(), ids(16))
+    c.ledger.extend(seqs, 8)
+    c.ledger.commit(seqs, 8)
+    c.cache.insert(seqs, ids(16), before_pass=True)
+    with c.ledger.pin([req] * pinned, "its pass still runs"):
+        req.retire("preempted")
+        c.step()
+    assert c.cache.probe(ids(17)).tokens == (16 if pinned else 8)
+    c.evict_device()
+    assert c.cache.probe(ids(17)).on_host == (16 if pinned else 8)
+
+
 def test_before_pass_with_states_needs_lent_checkpoints(cluster):
     c = cluster()
     leases = c.prefill(ids(8))

@@ -36,7 +36,7 @@ def test_with_zero_false_a_state_keeps_the_old_bytes(cluster):
     assert all(c.workers.hold(state.slot, 0xBAD) for state in states)
 
 
-@pytest.mark.parametrize(("tokens", "copied"), [(8, 0), (10, 2), (11, 3)])
+@pytest.mark.parametrize(("tokens", "copied"), [(8, 0), (10, 3), (11, 4)])
 def test_a_fork_copies_only_the_pages_that_it_ends_inside(cluster, tokens, copied):
     c = cluster("full fine window")
     parent, sample = c.prefill(ids(tokens)), c.owner()

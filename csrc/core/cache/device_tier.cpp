@@ -26,12 +26,20 @@ DeviceTier::DeviceTier(const std::vector<UnitPool*>& pools, int64_t page_size)
           {pool, pool->window ? Reach::window : Reach::all, page_size / pool->page_size});
     }
   }
-  for (UnitPool* pool : pools) pool->stock.evictor = this;
+  for (auto [pool, reach, scale] : columns) {
+    pool->stock.evictor = this;
+    pool->fork_step = scale;
+    if (pool->blocks) pool->blocks->on_broken_promise = [this](auto& lease) { withdraw(lease); };
+  }
 }
 
 DeviceTier::~DeviceTier() {
   clear();
-  for (const Column& column : columns) column.pool->stock.evictor = nullptr;
+  for (auto [pool, reach, scale] : columns) {
+    pool->stock.evictor = nullptr;
+    pool->fork_step = 1;
+    if (pool->blocks) pool->blocks->on_broken_promise = nullptr;
+  }
 }
 
 int64_t DeviceTier::first_needed(size_t column, int64_t pages) const {
@@ -82,6 +90,24 @@ void DeviceTier::evict(Pool& short_one, int64_t count) {
     prune(node);
   }
   stock.evicted += stock.free - before;
+}
+
+// Its runs are held, so they outlast being dropped from the tree.
+void DeviceTier::withdraw(const Lease& lease) {
+  UnitPool& pool = units_of(lease);
+  std::vector<Run*> runs;
+  pool.each_shared_run(lease.pages(), [&](Run& run) { runs.push_back(&run); });
+  for (Run* run : runs) {
+    if (!run->entry || !pool.blocks->is_promised(*run)) continue;
+    TokenNode* node = run->entry->node;
+    if (run->entry->reach == Reach::all) {
+      remove_below(*node);
+      node = &cut(*node, run->start / columns[run->entry->column].scale);
+    } else {
+      pool.uncache(*run);
+    }
+    prune(node);
+  }
 }
 
 TokenNode* DeviceTier::new_node() const {

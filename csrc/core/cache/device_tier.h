@@ -75,6 +75,9 @@ class DeviceTier final : public TokenTree, public Evictor {
     return is_whole() ? std::max(pages, least) : least;
   }
 
+  // Forgets what a pass was promised to write of a lease.
+  void withdraw(const Lease& lease);
+
   TokenNode* new_node() const override;
   void attached(TokenNode& node) override;
   void split_contents(TokenNode& head, TokenNode& tail) override;

@@ -150,6 +150,8 @@ void HostTier::fill(Gap gap, Prefix prefix, Prefix on_device, const Lease& sourc
     }
     store.stock.cached += (to - from) * pool.unit_bytes;
     store.bytes_in += (to - from) * pool.unit_bytes;
+    if (auto& changes = pool.sharing.changes)
+      changes->push_back({true, gap.column, from, std::move(copied), extents});
     if (ledger_.watcher) ledger_.watcher->mirrored(store, pool, extents, copy, source, site);
 
     Pieces& pieces = node.pieces[gap.column];

@@ -183,6 +183,8 @@ void HostTier::drop(Piece& piece, int64_t from, int64_t to) {
   std::vector<Extent> dropped = extents_of(piece, from, to);
   if (ledger_.watcher) ledger_.watcher->reading(store, dropped, /*drops=*/true);
   store.uncache(dropped);
+  if (auto& changes = device_.columns[piece.column].pool->sharing.changes)
+    changes->push_back({false, piece.column, from, {}, std::move(dropped)});
   auto [first, last] = from == piece.from ? std::pair(to, piece.to) : std::pair(piece.from, from);
   piece.extents = extents_of(piece, first, last);
   piece.from = first, piece.to = last;

@@ -9,7 +9,6 @@ namespace {
 Arrival arrival_of(const Lease& lease, bool promised) {
   Blocks* blocks = units_of(lease).blocks;
   if (!blocks || (!promised && lease.progress().grown_in != blocks->step)) return {};
-  if (promised) blocks->promised_in = blocks->step;
   return {blocks->awaited_in = blocks->step, promised};
 }
 
@@ -58,6 +57,7 @@ void PrefixCache::insert(const Insertion& insertion, Site site) {
     if (!lease) continue;
     ledger_.record(lease->serial << 32 ^ pages);
     if (ids.size()) ledger_.settle_salt(*lease, shared_salt(salt));
+    if (insertion.before_pass) ledger_.promise(*lease);
     Adoption how{arrival_of(*lease, insertion.before_pass)};
     if (reach == Reach::checkpoint) {
       adopt_checkpoint(*lease, i, prefix, how, site);
@@ -119,7 +119,7 @@ void PrefixCache::adopt_range(Lease& seq, CacheEntry& entry, Run* before, int64_
   if (before && from == pages.shared() && from > pages.first() && before->end() == from &&
       before->units().back() == pages[from - 1] && before->holders == 1 && !before->drains) {
     ledger_.share(seq, to, before);
-    if (how.arrival.before_pass) before->arrival = how.arrival;
+    if (how.arrival.before_pass) before->arrival.join(how.arrival);
     if (how.was_loaded) before->mirrored(from, to);
     return sharing.note(true, *before, to - from);
   }

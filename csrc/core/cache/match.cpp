@@ -139,7 +139,7 @@ void PrefixCache::fill_states(Ledger::Grant& grant, std::span<Ref<Lease>> leases
       if (!ledger_.admission.admit(pool, 1)) {
         claims.push_back(i);
       } else if (hit.pages) {
-        grant.fill_from(*leases[i], device_.last_run(i, hit)->units()[0]);
+        grant.fill_from(*leases[i], device_.last_run(i, hit)->units());
       } else {
         grant.fill(*leases[i]);
         pool.zero(leases[i]->slot());

@@ -70,4 +70,27 @@ std::vector<Keeper> keepers(const UnitPool& pool, Unit unit) {
   return found;
 }
 
+// From the newest owner back, since it is usually their blocks that are asked for.
+std::vector<std::pair<Ref<Lease>, std::vector<Unit>>> leases_with(const Blocks& blocks,
+                                                                  std::span<const int64_t> ids) {
+  std::vector<bool> wanted(blocks.stock.capacity + 1);
+  int64_t left = 0;
+  for (int64_t id : ids) {
+    left += !wanted[within("a block", id, 1, blocks.stock.capacity)];
+    wanted[id] = true;
+  }
+  std::vector<std::pair<Ref<Lease>, std::vector<Unit>>> found;
+  for (Owner* owner = blocks.ledger->owners().back(); owner && left; owner = owner->prev) {
+    for (Lease& lease : owner->leases) {
+      if (&lease.pool->stock != &blocks.stock || !owner->handle) continue;
+      std::vector<Unit> its;
+      for (Unit unit : lease.pages().held()) {
+        if (wanted[unit]) wanted[unit] = false, --left, its.push_back(unit);
+      }
+      if (!its.empty()) found.emplace_back(&lease, std::move(its));
+    }
+  }
+  return found;
+}
+
 }  // namespace kvpool::core

@@ -16,4 +16,8 @@ struct Keeper {
 // The leases that hold a unit, and then those that gave it up under a pin.
 std::vector<Keeper> keepers(const UnitPool& pool, Unit unit);
 
+// Leases that have some of these blocks, and which. Each block comes under one lease at most.
+std::vector<std::pair<Ref<Lease>, std::vector<Unit>>> leases_with(const Blocks& blocks,
+                                                                  std::span<const int64_t> ids);
+
 }  // namespace kvpool::core

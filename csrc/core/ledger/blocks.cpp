@@ -20,18 +20,20 @@ CopyPlan Ledger::take_plan(Blocks& blocks) {
   return plan;
 }
 
+void Ledger::promise(Lease& lease) {
+  Blocks& blocks = *units_of(lease).blocks;
+  lease.promised_in_ = blocks.promised_in = blocks.step;
+}
+
 void Ledger::require_computed(const Lease& lease, const char* what) const {
   const UnitPool& pool = units_of(lease);
   if (!pool.blocks || pool.blocks->promised_in != pool.blocks->step) return;
-  const PageList& pages = lease.pages();
-  for (int64_t at = pages.first(); at < pages.shared();) {
-    const Run& run = pool.sharing.run_at(pages[at]);
-    if (run.arrival.promised && pool.blocks->awaits_pass(run)) {
-      bad_argument(what, " would copy the ", describe(lease), " before the pass that computes ",
-                   "them: they were inserted with before_pass, so take the plan first");
-    }
-    at += run.length;
-  }
+  bool is_early = is_promised(lease);
+  pool.each_shared_run(lease.pages(),
+                       [&](const Run& run) { is_early |= pool.blocks->is_promised(run); });
+  if (!is_early) return;
+  bad_argument(what, " would copy the ", describe(lease), " before the pass that computes them: ",
+               "they were inserted with before_pass, so take the plan first");
 }
 
 // Their bytes were lent out with the device memory before anybody had copied them.

@@ -21,6 +21,7 @@ Lease* Ledger::fork(Lease& parent, Owner& owner, std::optional<int64_t> wanted, 
   }
   // Whole pages are shared. The rest will be written to, so it is copied now and never later.
   int64_t whole = pool.whole_pages(tokens), first = std::min(pages.first(), whole);
+  whole = std::max(whole - whole % pool.fork_step, first);
   int64_t copies = pool.pages_for(tokens) - whole;
   if (copies) require_computed(parent, "a fork that ends inside a page");
   if (!admission.admit(pool, copies, whole - first + copies)) return nullptr;
@@ -33,7 +34,8 @@ Lease* Ledger::fork(Lease& parent, Owner& owner, std::optional<int64_t> wanted, 
   grant.share(child, pages.range(first, whole));
   if (whole > first) note("shared", child, whole - first, site);
   record(parent.serial << 32 ^ tokens);
-  if (copies) grant.fill_from(child, pages[whole]);
+  child.promised_in_ = parent.promised_in_;
+  if (copies) grant.fill_from(child, pages.range(whole, whole + copies));
   grant.keep();
   return &child;
 }
@@ -56,7 +58,7 @@ Lease* Ledger::copy_state(Lease& state, Owner& owner, bool is_capture, Site site
   copy.progress_.is_capture = is_capture;
   copy.ids = state.ids.fork(state.tokens());
   record(state.serial << 32 ^ is_capture);
-  grant.fill_from(copy, state.slot());
+  grant.fill_from(copy, state.pages().all());
   grant.keep();
   return &copy;
 }

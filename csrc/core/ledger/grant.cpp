@@ -39,10 +39,12 @@ void Ledger::Grant::fill(Lease& lease) {
   ledger_.take(lease, units_of(lease).units_for(lease.tokens()) - lease.pages_.size(), site_);
 }
 
-void Ledger::Grant::fill_from(Lease& lease, Unit source) {
+void Ledger::Grant::fill_from(Lease& lease, Units sources) {
   fill(lease);
-  if (Memory* memory = units_of(lease).memory) memory->copy(lease.pages_.back(), source);
-  if (ledger_.watcher) ledger_.watcher->copied(lease, source, site_);
+  Memory* memory = units_of(lease).memory;
+  for (size_t i = 0; memory && i < sources.size(); ++i)
+    memory->copy(lease.pages_.own()[i], sources[i]);
+  if (ledger_.watcher) ledger_.watcher->copied(lease, sources.back(), site_);
 }
 
 void Ledger::Grant::undo(Ledger& ledger, Owner& owner, Lease* last, Digest before) {

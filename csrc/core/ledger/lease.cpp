@@ -70,6 +70,7 @@ Lease& Ledger::move(Lease& lease, Owner& to, Site site) {
   std::swap(heir.pages_, lease.pages_);
   heir.progress_ = lease.progress_;
   heir.ids = lease.ids;
+  heir.promised_in_ = lease.promised_in_;
   heir.contents_ = std::move(lease.contents_);
   heir.holds_ = std::exchange(lease.holds_, nullptr);
   for (Hold* hold = heir.holds_; hold; hold = hold->older) {
@@ -130,6 +131,7 @@ Lease& Ledger::issue(Owner& owner, Pool& pool, int64_t room, Site site) {
   lease.fate_ = Fate::live;
   lease.progress_ = {.origin = {epoch_, nullptr}};
   lease.acquired = site;
+  lease.promised_in_ = 0;
   lease.since = now(watcher ? CLOCK_MONOTONIC : CLOCK_MONOTONIC_COARSE);  // the ring's is exact
   owner.leases.push_back(lease);
   holding_ += owner.lease_count++ == 0;
@@ -148,6 +150,9 @@ void Ledger::spend(Lease& lease, Fate fate, Site site) {
     give_up_contents(lease, site);
   } else if (lease.had_) {
     UnitPool& pool = units_of(lease);
+    if (is_promised(lease) && !lease.holds_ && pool.blocks->on_broken_promise) [[unlikely]] {
+      pool.blocks->on_broken_promise(lease);
+    }
     if (lease.pages_.shared() && pool.on_let_go) pool.on_let_go(lease);
     give_up(lease, lease.pages_.first(), lease.pages_.size(), site);
     if (lease.pages_.shared() && pool.blocks) pool.blocks->resume_copies();

@@ -101,6 +101,8 @@ class Ledger {
   // blocks.cpp: memory that is in other processes
   Store& add_host_store(Blocks& blocks, std::string name, int64_t count);
   CopyPlan take_plan(Blocks& blocks);
+  // The pass that follows the next plan is to compute some of its committed tokens.
+  void promise(Lease& lease);
   void require_plans_taken() const;  // before a wake
 
   // sleep.cpp: lending the device memory out
@@ -198,6 +200,9 @@ class Ledger {
   void slide(Lease& seq, int64_t first, Site site);
   bool fits_after_sliding(std::span<Lease* const> seqs, Counts tokens);
 
+  static bool is_promised(const Lease& lease) {
+    return lease.promised_in_ && lease.promised_in_ == units_of(lease).blocks->step;
+  }
   void require_computed(const Lease& lease, const char* what) const;
 
   Ref<Pin> pin_each(auto items, std::string&& label, double timeout, Site site, bool fills);
@@ -259,10 +264,10 @@ class Ledger::Grant {
   Lease& resume(UnitPool& pool, Progress progress, int64_t first = 0);
   // Appends pages that others have too.
   void share(Lease& lease, Units units);
-  // Each of these gives a resumed lease the units that it lacks: free ones, a copy of a unit, or a
+  // Each of these gives a resumed lease the units that it lacks: free ones, copies of others, or a
   // slot that was taken from the cache.
   void fill(Lease& lease);
-  void fill_from(Lease& lease, Unit source);
+  void fill_from(Lease& lease, Units sources);
   void fill_with(Lease& state, Unit slot) { state.pages_.append(slot), ledger_.record(slot); }
 
  private:

@@ -30,10 +30,13 @@ class Blocks final : public Pool {
 
   std::vector<Standing> standings() const override;
 
-  // Whether the pass that follows the next plan may write a run. One that nobody holds could go to
-  // another request in that very pass, so it cannot.
+  // Whether the pass that follows the next plan may write a run. Unless that was promised, one that
+  // nobody holds is taken to be written, since it could go to another request in that very pass.
   bool awaits_pass(const Run& run) const {
-    return run.arrival.before_pass == step && !run.unused();
+    return run.arrival.before_pass == step && (run.arrival.promised || !run.unused());
+  }
+  bool is_promised(const Run& run) const {
+    return run.arrival.before_pass == step && run.arrival.promised;
   }
   // A plan was taken or units were let go, so copies to the host may no longer have to wait.
   void resume_copies() const {
@@ -46,6 +49,8 @@ class Blocks final : public Pool {
   StepNumber step = 1;                         // one more for each plan taken
   StepNumber awaited_in = 0, promised_in = 0;  // the latest in which any run arrived so
   bool has_waiting_copies = false;
+  // Its cache's: a lease is let go before the pass that was to write it, which then will not.
+  std::function<void(const Lease&)> on_broken_promise;
   std::function<void()> on_resume;  // its host tier's
 };
 

@@ -79,6 +79,7 @@ class alignas(64) Lease {
   std::unique_ptr<std::string> spoiled_by_;
   Site met_fate_{};
   int64_t had_ = 0;
+  StepNumber promised_in_ = 0;  // the step whose pass an insert said was yet to write it
 };
 
 void dispose(Lease* lease);

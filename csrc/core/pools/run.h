@@ -13,6 +13,12 @@ struct CacheEntry;
 struct Arrival {
   StepNumber before_pass = 0;  // the step whose pass may still have had to write it
   bool promised = false;       // and its insert said that it had to
+
+  // With that of pages that came no earlier.
+  void join(Arrival later) {
+    promised = later.promised || (promised && before_pass == later.before_pass);
+    before_pass = later.before_pass;
+  }
 };
 
 // Neighbouring pages of a sequence that have the same holders, and so are counted once. Whoever

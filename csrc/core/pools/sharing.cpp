@@ -81,6 +81,7 @@ void Sharing::join_to_earlier(Run& run) {
   if (!before || !before->unused() || before->end() != run.start) return;
   begin(run.units(), run.start, before);
   before->copy = std::max(before->copy, run.copy);
+  if (run.arrival.before_pass >= before->arrival.before_pass) before->arrival.join(run.arrival);
   before->mirrored(run.start, run.mirrored_to);
   idle_.touch(*before);
   run.entry->runs.remove(run);

@@ -10,12 +10,13 @@
 
 namespace kvpool::core {
 
-// Units that entered or left the prefix cache.
+// Units that entered or left the prefix cache, or their copies that entered or left its host tier.
 struct Change {
   bool cached;
   size_t column;  // their pool's place in the cache
   int64_t start;  // their place in the sequence
   std::vector<Unit> units;
+  std::vector<Extent> on_host = {};
 };
 
 // Counts the units that have more than one holder, or may have: those that were forked or cached. A

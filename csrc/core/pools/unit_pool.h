@@ -72,6 +72,13 @@ class UnitPool final : public Pool {
   // Takes a checkpoint out of the cache, bytes and all, for whoever is to hold it next.
   Unit claim(Run& checkpoint) { return ++stock.evicted, take_out(checkpoint)[0]; }
 
+  void each_shared_run(const PageList& pages, auto visit) const {
+    for (int64_t at = pages.first(); at < pages.shared();) {
+      Run& run = sharing.run_at(pages[at]);
+      at += run.length;
+      visit(run);
+    }
+  }
   void zero(Unit slot) const {
     if (zeroes && memory) memory->zero(slot);
   }
@@ -87,6 +94,8 @@ class UnitPool final : public Pool {
   IdleRuns& idle;
   Memory* memory;  // null for books alone
   Epochs epochs;
+  // Its pages in one of its cache's. Forks share no part of one: it could not be under two keys.
+  int64_t fork_step = 1;
   std::function<void(const Lease&)> on_let_go;  // of shared pages; its host tier's
 
  private:

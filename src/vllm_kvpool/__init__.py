@@ -30,6 +30,8 @@ def register() -> None:
 
             scheduler.check_settings(config)
             _metrics.listen()
+        elif isinstance(config.additional_config, dict) and config.additional_config.get("kvpool"):
+            raise ValueError(f"kvpool's settings need --scheduler-cls {_ADAPTER}.PoolScheduler")
         return config
 
     EngineArgs.create_engine_config = checking

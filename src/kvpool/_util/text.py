@@ -1,5 +1,10 @@
 """Numbers and users' own text, put into words for a terminal."""
 
+import re
+
+_SIZE = re.compile(r"(\d{1,20})(?:\.(\d{1,20}))?\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_MAX_BYTES = 1 << 50
+
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
@@ -10,6 +15,18 @@ def format_bytes(count: int) -> str:
         if count >= 1024**power:
             return f"{count / 1024**power:,.1f} {unit}"
     return f"{count} B"
+
+
+def parse_bytes(text: str) -> int:
+    """`40GiB` counts in powers of 1,024 and `40GB` in powers of 1,000."""
+    if not (size := _SIZE.fullmatch(text.strip())):
+        raise ValueError(f"expected a size such as 40GiB, 512MiB or 1.5GB, got {text!r}")
+    whole, decimals, prefix, binary = size.groups("")
+    unit: int = (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0)
+    count: int = int(whole + decimals) * unit // 10 ** len(decimals)
+    if count > _MAX_BYTES:
+        raise ValueError(f"expected at most {format_bytes(_MAX_BYTES)}, got {text!r}")
+    return count
 
 
 def quoted(name: str | int) -> str:

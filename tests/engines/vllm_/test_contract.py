@@ -81,7 +81,7 @@ def test_one_module_imports_from_vllm():
     [
         ("request", "Request", {"kvpool_key", "kvpool_allocation"}),
         ("lora", "LoRARequest", set()),
-        ("scheduler", "Scheduler", {"fail", "adapter_changed"}),
+        ("scheduler", "Scheduler", {"fail", "adapter_changed", "weights_changed"}),
     ],
 )
 def test_the_adapter_uses_nothing_that_is_not_listed(variable, cls, our_own):

@@ -84,11 +84,11 @@ def test_no_request_reads_a_wrong_block_and_nothing_leaks(start, model):
     assert transfers == {"load", "failed load", "send"}
 
 
-def random_servers(kind, seeds):
+def random_servers(kind, seeds, **options):
     """Those that vLLM's own start-up accepts."""
     for seed in seeds:
         try:
-            server = CheckedServer(kind=kind, **geometries.settings(seed))
+            server = CheckedServer(kind=kind, **geometries.settings(seed), **options)
         except ValueError:
             with pytest.raises(ValueError):
                 CheckedServer(kind="stock", **geometries.settings(seed))

@@ -32,7 +32,6 @@ UNLISTED = KVTransferConfig(
         ({"model": [full(), chunked(40)]}, "chunks are not whole blocks of 16"),
         ({"model": [full(), state(), window(32, bounded_replay=True)]}, "same tokens twice"),
         ({"model": "hybrid-cow", "prefix_match_unit": 16}, "hits inside a block"),
-        ({"connector": True}, "SlowConnector works on vLLM's own block pool"),
         (
             {"kv_transfer_config": UNLISTED, "enable_prefix_caching": False},
             "PrefillBenchConnector has not been run",
@@ -48,7 +47,6 @@ def test_what_it_cannot_serve_names_the_watching_class(start, options, reason):
     ("options", "reason"),
     [
         ({"kv_cache_metrics": True}, "--kv-cache-metrics"),
-        ({"kv_offloading_size": 1}, "--kv-offloading-size"),
         ({"enable_mamba_shared_prefix_checkpoint": True}, "hits inside a block"),
     ],
 )
@@ -59,7 +57,7 @@ def test_a_setting_is_refused_as_the_configuration_is_made(options, reason):
 
 
 def test_a_setting_that_it_does_not_know_is_served_only_at_its_default():
-    config = configure(kind="pool")["vllm_config"]
+    config = configure(kind="pool").vllm_config
     newer = dataclasses.make_dataclass("Newer", [("trick", bool, False)], bases=(CacheConfig,))
     config.cache_config.__class__ = newer
     support.require_settings(config)

@@ -35,7 +35,7 @@ def test_every_hook_that_does_not_apply_is_listed(start, monkeypatch):
 
 
 def test_a_second_block_pool_stops_start_up():
-    given = configure()
+    given = configure().arguments
     given["kv_cache_config"].hisparse_host_num_blocks = 8
     with pytest.raises(RuntimeError, match="more than one block pool"):
         Scheduler(**given)

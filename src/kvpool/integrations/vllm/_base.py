@@ -46,8 +46,8 @@ class Base(_vllm.Scheduler):  # type: ignore[misc]
                 wanted = f"Scheduler.{name}({', '.join(expected)})"
                 raise RuntimeError(f"kvpool needs vLLM's {wanted}, which has changed")
 
-    def _report_to_front_end(self, books: Books) -> None:
-        self._reporter = _metrics.Reporter(books.ledger, self.vllm_config)
+    def _report_to_front_end(self, books: Books, block_bytes: int = 0) -> None:
+        self._reporter = _metrics.Reporter(books.ledger, self.vllm_config, block_bytes)
         plugins = _vllm.envs.VLLM_PLUGINS
         if plugins is not None and "kvpool" not in plugins:
             _log.warning("kvpool's metrics are missing from /metrics: add kvpool to VLLM_PLUGINS")

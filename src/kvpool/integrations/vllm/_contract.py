@@ -26,13 +26,21 @@ MEMBERS = {
         num_computed_tokens num_in_flight_tokens num_preemptions shared_prefix_boundary
         prefix_cache_hit_limit all_token_ids _all_token_ids prompt_embeds prompt_is_token_ids
         mm_features lora_request cache_salt block_hashes _block_hasher session_id
-        kv_cache_report_mode drop_stale_output num_stale_output_tokens
+        kv_cache_report_mode drop_stale_output num_stale_output_tokens has_failed_kv_load
     """,
     "lora.request.LoRARequest": "lora_name lora_path lora_int_id load_inplace adapter_id name",
-    "v1.engine.core.EngineCore": "add_lora(lora_request) remove_lora(lora_id) scheduler",
+    "v1.engine.core.EngineCore": """
+        add_lora(lora_request) remove_lora(lora_id) set_weight_version(weight_version)
+        get_weight_version() collective_rpc(method) scheduler
+    """,
+    "v1.worker.gpu_worker.Worker": "model_runner",
+    "v1.worker.gpu.model_runner.GPUModelRunner": """
+        finish_requests(scheduler_output) kv_cache_config kv_caches_by_layer
+    """,
+    "v1.kv_cache_interface.KVCacheTensor": "layers block_stride",
     "v1.kv_cache_interface.KVCacheConfig": """
         num_blocks kv_cache_groups prefix_cache_retention_interval needs_kv_cache_zeroing
-        hisparse_host_num_blocks
+        hisparse_host_num_blocks kv_cache_tensors
     """,
     "v1.kv_cache_interface.KVCacheGroup": """
         manager_cls manager_config block_size dcp_sharded kv_cache_specs prefix_cacheable
@@ -90,7 +98,10 @@ GROUP_PARAMETERS = {
 }
 
 # Of vLLM's own connectors, beside MultiConnector.
-CONNECTORS = "NixlPullConnector", "ExampleConnector", "DecodeBenchConnector"
+CONNECTORS = "NixlPullConnector", "OffloadingConnector", "ExampleConnector", "DecodeBenchConnector"
+
+# The workers' methods after which KV from before is of other weights.
+WEIGHT_UPDATES = "finish_weight_update", "reload_weights"
 
 # Every cache and scheduler setting is either here or refused below. A new one is refused unless it
 # has its default. In each first paragraph are those that bear on blocks, which the tests vary.
@@ -105,8 +116,8 @@ SERVED_SETTINGS = {
         mamba_ssm_cache_dtype replayssm_buffer_len num_gpu_blocks num_cpu_blocks
         effective_attention_block_size kv_cache_size_tokens kv_cache_max_concurrency hash_block_size
         cache_hit_alignment_tokens kv_sharing_fast_prefill kv_cache_memory_bytes
-        enable_extensible_kv_cache kv_offloading_backend _block_size_resolved
-        _extensible_kv_cache_resolved
+        enable_extensible_kv_cache kv_offloading_backend kv_offloading_size
+        _block_size_resolved _extensible_kv_cache_resolved
     """,
     "scheduler_config": """
         max_num_batched_tokens max_num_scheduled_tokens max_num_seqs max_num_active_seqs
@@ -130,7 +141,6 @@ REFUSED_SETTINGS = {
     ),
     "cache_config.use_replayssm": (False, "--use-replayssm has not been run on kvpool's books"),
     "cache_config.use_kda_recoverssm": (False, "RecoverSSM has not been run on kvpool's books"),
-    "cache_config.kv_offloading_size": (None, "--kv-offloading-size needs vLLM's own block pool"),
     "scheduler_config.enable_prefill_hold": (
         False,
         "--enable-prefill-hold has not been run on kvpool's books",

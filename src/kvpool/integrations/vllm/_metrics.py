@@ -6,6 +6,7 @@ They travel in vLLM's own statistics, in a table of counts whose readers skip ke
 import functools
 import json
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from prometheus_client import Counter, Gauge
@@ -21,7 +22,8 @@ _EVERY = 1.0  # seconds
 class Reporter:
     """In the scheduler. Each report reaches one of the front ends, so counters go as increases."""
 
-    def __init__(self, ledger: Ledger, vllm_config: Any) -> None:
+    def __init__(self, ledger: Ledger, vllm_config: Any, block_bytes: int) -> None:
+        self._block_bytes = block_bytes  # of one on the host, if there is a host store
         self._ledger, self._model = ledger, str(vllm_config.model_config.served_model_name)
         self._due, self._violations = 0.0, 0
         self._sent: dict[tuple[str, ...], float] = {}
@@ -32,12 +34,22 @@ class Reporter:
             return
         self._due, self._violations = now + _EVERY, violations
         samples = []
-        for name, labels, value in figures(self._ledger):
+        for name, labels, value in self._figures():
             series = name, *labels.values()
             before = self._sent.get(series, 0) if name in COUNTERS else 0
             self._sent[series] = value
             samples.append((name, {"model_name": self._model, **labels}, value - before))
         stats.num_kv_fetch_reqs_by_stage[_MARK + json.dumps(samples)] = 0
+
+    def _figures(self) -> Iterator[tuple[str, dict[str, str], float]]:
+        """The books count the host in blocks, and an operator in bytes."""
+        for name, labels, value in figures(self._ledger):
+            if labels.get("pool") != "host" or name == "retractions":
+                yield name, labels, value
+            elif name == "host_blocks":
+                yield "host_bytes", labels, value * self._block_bytes
+            else:
+                yield name, labels | {"unit": "byte"}, value * self._block_bytes
 
 
 @functools.cache

@@ -20,13 +20,22 @@ if not vllm.__version__.startswith(f"{VERSION}."):
     )
 
 from vllm import envs
-from vllm.distributed.kv_events import MEDIUM_GPU, AllBlocksCleared, BlockRemoved, BlockStored
+from vllm.distributed import get_tp_group
+from vllm.distributed.kv_events import (
+    MEDIUM_CPU,
+    MEDIUM_GPU,
+    AllBlocksCleared,
+    BlockRemoved,
+    BlockStored,
+)
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.logger import init_logger
 from vllm.outputs import RequestError
 from vllm.v1.core.kv_cache_coordinator import (
     _validate_prefix_cache_retention_interval,
     replay_boundaries,
 )
+from vllm.v1.core.kv_cache_planning import kv_cache_groups_tp_replicas
 from vllm.v1.core.kv_cache_utils import (
     generate_block_hash_extra_keys,
     generate_lookahead_block_hash_extra_keys,

@@ -9,6 +9,7 @@ import random
 
 from vllm.v1.outputs import DraftTokenIds
 
+from tools.engines.vllm.rig.host import Host
 from tools.engines.vllm.rig.memory import Memory, Text
 from tools.engines.vllm.rig.server import Server
 
@@ -22,6 +23,7 @@ class Row:
         self.replay_start = new.replay_start
         self.replay_end = new.replay_start and new.replay_start + replayed
         self.columns = {}  # where each state group's state is
+        self.has_run = False
         self.damaged = False  # by a load that failed
 
 
@@ -43,7 +45,7 @@ class Pass:
 
     def begin(self, accepted):
         """The worker counts the tokens itself: the scheduler hopes that all drafts are accepted."""
-        self.start, self.accepted = self.row.valid, accepted
+        self.start, self.accepted, self.row.has_run = self.row.valid, accepted, True
         self.end = self.start + self.count
         self.valid = self.row.valid = self.end - self.drafts + accepted
 
@@ -137,6 +139,10 @@ class CheckedServer(Server):
         self.draw, self.accepts, self.checks_reads = random.Random(0), accepts, True
         self.hits = self.accepted = self.preemptions = self.prefilled = 0
         self.started, self.answered = {}, {}  # by id: its latest hit, and its tokens
+        self.reached, self.computed_twice = {}, 0
+        self.host, self.runs_copies = None, True
+        if host_blocks := self.core.model_executor.host_blocks:
+            self.host = Host(self.memory, self.scheduler.kv_cache_config.num_blocks, host_blocks)
         if self.connector:
             self.connector.server = self
 
@@ -152,10 +158,22 @@ class CheckedServer(Server):
         while self.in_flight and (
             len(self.in_flight) >= self.depth or not plan.num_scheduled_tokens
         ):
-            outputs += self._complete(*self.in_flight.popleft())
+            outputs += self.complete_one()
+        return plan, outputs
+
+    def complete_one(self):
+        outputs = self._complete(*self.in_flight.popleft())
         for id, tokens, _ in outputs:
             self.answered[id] += tokens
-        return plan, outputs
+        return outputs
+
+    def is_waited_for(self, loading):
+        """Whether a worker would hold back a connector's load for a copy that has yet to run."""
+        for plan, _ in self.in_flight:
+            if loading in plan.kv_connector_metadata.started:
+                copies = getattr(plan, "kvpool_copies", None)
+                return bool(copies and copies.before_a_transfer)
+        return False
 
     def wrong_answers(self):
         return [
@@ -180,7 +198,12 @@ class CheckedServer(Server):
 
     def _complete(self, plan, passes):
         blocks = self.memory.blocks
+        copies = self.runs_copies and getattr(plan, "kvpool_copies", None)
+        if copies and copies.before_a_transfer:
+            self.host.run(copies.plan)
         from_connector = self.connector and self.network_up and self.connector.progress(plan)
+        if copies and not copies.before_a_transfer:
+            self.host.run(copies.plan)
         for block in plan.new_block_ids_to_zero or ():
             blocks.pop(block, None)
         for source, target in plan.kv_cache_block_copies or ():
@@ -193,6 +216,9 @@ class CheckedServer(Server):
                 accepted += 1
             self.accepted += accepted
             each.begin(accepted)
+            reached = self.reached.get(each.id, 0)
+            self.computed_twice += max(min(reached, each.valid) - each.start, 0)
+            self.reached[each.id] = max(reached, each.valid)
         for phase in Pass.read_early, Pass.write, Pass.read:
             for each in passes:
                 for group in range(len(each.tables)):

@@ -78,7 +78,7 @@ class IdsConnector(SlowConnector):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self.ways, self.failures, self.at_once = ["send", "neither"], 0.3, 0.3
-        self.promised, self.in_step, self.seen = {}, [], Counter()
+        self.promised, self.in_step, self.started, self.seen = {}, [], [], Counter()
 
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         memory = self.server.memory
@@ -111,10 +111,12 @@ class IdsConnector(SlowConnector):
             unhashed = None if at_once else blocks.get_unhashed_block_ids_all_groups()
             load = request.request_id, tables, unhashed, start, start + num_external_tokens
             (self.in_step if at_once else self.loading).append(load)
+            self.started.append(request.request_id)
 
     def build_connector_meta(self, scheduler_output):
         meta = Nothing()
         meta.loads, self.in_step = self.in_step, []
+        meta.started, self.started = self.started, []
         return meta
 
     def request_finished_all_groups(self, request, block_ids):
@@ -135,10 +137,13 @@ class IdsConnector(SlowConnector):
 
     def progress(self, plan):
         output = KVConnectorOutput(finished_sending=set(), finished_recving=set())
-        if self.loading and self.draw.random() < 0.4:
+        may_land = self.loading and not self.server.is_waited_for(self.loading[0][0])
+        if may_land and self.draw.random() < 0.4:
             output.finished_recving.add(self.loading[0][0])
             self._load(output, *self.loading.pop(0))
-        if self.sending and self.draw.random() < 0.4:
+        # Only an abort ends a request before its first pass. No peer is told of that, so its own
+        # worker starts the send, in a later step.
+        if self.sending and self.sending[0][2].has_run and self.draw.random() < 0.4:
             output.finished_sending.add(self.sending[0][0])
             self._send(*self.sending.pop(0))
         return output

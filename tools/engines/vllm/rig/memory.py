@@ -27,7 +27,7 @@ class Memory:
         self.groups = scheduler.kv_cache_config.kv_cache_groups
         self.params = [group.manager_config.params for group in self.groups]
         self.shift = scheduler.num_hash_lookahead_tokens  # a draft's KV has seen the next tokens
-        self.blocks = {}
+        self.blocks, self.weights = {}, 0  # the second counts their updates
 
     def is_state(self, group):
         return self.groups[group].manager_cls is managers.MambaManager
@@ -40,10 +40,11 @@ class Memory:
 
     def kv(self, group, text, start, stop):
         stamps = text.upto(stop + self.shift).stamps
-        return [(group, stamp) for stamp in stamps[start + 1 + self.shift : stop + 1 + self.shift]]
+        stamps = stamps[start + 1 + self.shift : stop + 1 + self.shift]
+        return [(group, self.weights, stamp) for stamp in stamps]
 
     def state(self, group, text, tokens):
-        return group, text.upto(tokens).stamps[tokens]
+        return group, self.weights, text.upto(tokens).stamps[tokens]
 
     def write(self, group, table, start, values, needed_from=0):
         """Tokens before `needed_from` may have no block."""

@@ -1,10 +1,11 @@
-"""A scheduler's arguments, worked out by vLLM's own start-up from what the layers report."""
+"""A scheduler, set up by vLLM's own start-up from what the layers report."""
 
 import json
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import torch
 from vllm.config import KVEventsConfig, KVTransferConfig, SpeculativeConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
@@ -13,7 +14,9 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu.spec_decode.multi_module_mtp.config import MultiModuleMTPSpeculatorConfig
+from vllm.v1.worker.utils import allocate_kv_cache
 
+from kvpool.integrations.vllm._serve import worker as copying
 from tools.engines.vllm.rig import shapes, worker
 
 MAX_LEN = 131072
@@ -39,7 +42,7 @@ class Workers:
 
     def __init__(self, layers, config):
         self._layers, self._config = layers, config
-        self._count = config.parallel_config.world_size
+        self._count, self.host_blocks = config.parallel_config.world_size, 0
 
     def get_kv_cache_layer_configs(self):
         return [shapes.report(self._layers, self._config)] * self._count
@@ -53,7 +56,50 @@ class Workers:
     def set_kv_cache_layout(self, *_):
         pass
 
-    initialize_from_config = compile_or_warm_up_model = set_kv_cache_layout
+    compile_or_warm_up_model = set_kv_cache_layout
+
+    def initialize_from_config(self, planned):
+        self._planned = planned
+
+    def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
+        """Their caches have vLLM's shapes and no memory, so a host store is only noted."""
+        if method is copying.install:
+            self.host_blocks = args[0]
+        elif method is copying.measure:
+            return [method(self._worker(rank)) for rank in range(self._count)]
+        return None
+
+    def _worker(self, rank):
+        planned = self._planned[rank]
+        caches = allocate_kv_cache(planned, torch.device("meta"), KVCacheLayout.LBHNC)
+        runner = SimpleNamespace(kv_cache_config=planned, kv_caches_by_layer=caches)
+        parallel = self._config.parallel_config
+        return SimpleNamespace(model_runner=runner, parallel_config=parallel, rank=rank)
+
+
+class Core(EngineCore):
+    """As much of an engine as plans the cache and makes the scheduler."""
+
+    def __init__(self, layers, config):
+        self.vllm_config, self.model_executor = config, Workers(layers, config)
+        self._weight_version = "default"
+        planned = self._initialize_kv_caches(config)
+        block, hashed = resolve_kv_cache_block_sizes(planned, config)
+        self.arguments = {
+            "vllm_config": config,
+            "kv_cache_config": planned,
+            "block_size": block,
+            "hash_block_size": hashed,
+            "structured_output_manager": StructuredOutputManager(config),
+            "collect_stats": True,
+        }
+
+    def block_bytes(self):
+        return sum(size for _, size in self.collective_rpc(copying.measure))
+
+    def make_scheduler(self):
+        self.scheduler = self.vllm_config.scheduler_config.get_scheduler_cls()(**self.arguments)
+        return self.scheduler
 
 
 def configure(
@@ -70,11 +116,12 @@ def configure(
     drafter="ngram",
     interval=0,
     events=False,
+    host=0,
     **options,
 ):
     """`model` is a name in `shapes.MODELS`, or layers. `drafter` is "ngram", "eagle" or "modules",
-    which is MTP with a module for each draft. `options` are vLLM's. Unless they give a length, vLLM
-    takes the longest that fits."""
+    which is MTP with a module for each draft. `host` is kvpool's host memory, in blocks.
+    `options` are vLLM's. Unless they give a length, vLLM takes the longest that fits."""
     layers = shapes.MODELS[model] if isinstance(model, str) else model
     if connector:
         options["kv_transfer_config"] = KVTransferConfig(
@@ -114,16 +161,7 @@ def configure(
         if layer.manager is MambaManager:
             whole = config.model_config.max_model_len
             config.cache_config.mamba_block_size = layer.block if caching else whole
-    core = SimpleNamespace(
-        model_executor=Workers(layers, config), collective_rpc=lambda *_, **__: 0
-    )
-    planned = EngineCore._initialize_kv_caches(core, config)
-    block, hashed = resolve_kv_cache_block_sizes(planned, config)
-    return {
-        "vllm_config": config,
-        "kv_cache_config": planned,
-        "block_size": block,
-        "hash_block_size": hashed,
-        "structured_output_manager": StructuredOutputManager(config),
-        "collect_stats": True,
-    }
+    core = Core(layers, config)
+    if host:
+        config.additional_config.setdefault("kvpool", {})["host_memory"] = host * core.block_bytes()
+    return core

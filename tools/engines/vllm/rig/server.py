@@ -16,9 +16,8 @@ init_none_hash(sha256)
 
 class Server:
     def __init__(self, *args, **options):
-        given = configure(*args, **options)
-        config = given["vllm_config"]
-        self.scheduler = config.scheduler_config.get_scheduler_cls()(**given)
+        self.core = configure(*args, **options)
+        self.scheduler, config = self.core.make_scheduler(), self.core.vllm_config
         self.manager = self.scheduler.kv_cache_manager
         self.pool, self.connector = self.manager.block_pool, self.scheduler.connector
         self.groups = self.manager.coordinator.single_type_managers
@@ -29,7 +28,8 @@ class Server:
         self.hasher = None
         if config.cache_config.enable_prefix_caching or self.connector:
             lookahead = config.num_hash_lookahead_tokens
-            self.hasher = get_request_block_hasher(given["hash_block_size"], sha256, lookahead)
+            hashed = self.core.arguments["hash_block_size"]
+            self.hasher = get_request_block_hasher(hashed, sha256, lookahead)
         self.during_forward = lambda: None
 
     def submit(self, id, prompt, outputs=100, extra_args=None, **fields):

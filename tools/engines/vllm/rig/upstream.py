@@ -112,6 +112,7 @@ class Plugin:
         # On a CPU their config is never asynchronous, whichever class they name.
         Base.__new__ = lambda cls, *_, **__: object.__new__(cls)
         serving.support.require_settings = lambda config: None  # some of which are mocks
+        serving.start_up.require_memory = lambda *_: None
         ours = {
             id(scheduler.Scheduler): adapter.PoolScheduler,
             id(async_scheduler.AsyncScheduler): adapter.AsyncPoolScheduler,

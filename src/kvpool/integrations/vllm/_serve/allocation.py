@@ -41,17 +41,38 @@ class Allocation:
 
     def adopt(self, matched: tuple[Any, ...], others: tuple[Any, ...]) -> None:
         """Takes a lease for each of the cache's groups, and for each of `groups.uncached`."""
-        groups = self.groups
-        count = sum(group.is_cached for group in groups.paged)
-        self.cached, checkpoint = matched[:count], matched[count:]
-        count = len(others) - len(groups.rings)
-        self.seqs, self.rings = self.cached + others[:count], others[count:]
-        self.windows = [s for s, g in zip(self.seqs, groups.paged, strict=True) if g.window]
+        count = sum(group.is_cached for group in self.groups.paged)
+        self._hold(matched[:count] + others)
+        checkpoint = matched[count:]
         if self.states and self.published:
             self.states.resume(checkpoint, self.published)
         else:
             for state in checkpoint:  # which column needs one is not yet known
                 state.release()
+
+    def shrink_to(self, tokens: int) -> "Allocation":
+        """Gives up what a backup of so many tokens can spare. Returns what is to `inherit` it."""
+        self.trim(min((seq.committed for seq in self.windows), default=0))
+        heir = Allocation(self.groups, self.owner, self.request, self.key, 0)
+        heir.published, heir.reusable = self.published, self.reusable
+        heir.widths = [group.pages(tokens) for group in self.groups.paged]
+        heir.states = self.states and self.states.keep_only(tokens)
+        for seq, width, size in zip(self.seqs, heir.widths, self.groups.sizes, strict=True):
+            seq.truncate(width * size)
+        return heir
+
+    def inherit(self, restored: tuple[Any, ...]) -> None:
+        groups, of = self.groups, {lease.pool: lease for lease in restored}
+        self._hold(tuple(of[group.pool] for group in groups.paged + groups.rings))
+        self.prefill_end = self.request.num_tokens
+        if states := self.states:
+            states.columns[states.width - 1] = tuple(of[group.pool] for group in groups.states)
+
+    def _hold(self, leases: tuple[Any, ...]) -> None:
+        paged = self.groups.paged
+        self.seqs, self.rings = leases[: len(paged)], leases[len(paged) :]
+        self.cached = self.seqs[: sum(group.is_cached for group in paged)]
+        self.windows = [seq for seq, group in zip(self.seqs, paged, strict=True) if group.window]
 
     def skip_to(self, tokens: int) -> None:
         """After a hit or for a load, a window that lacks these tokens gets only their last."""
@@ -132,7 +153,6 @@ class Allocation:
         """Gives the reason with which to retire its owner."""
         request = self.request
         self.room, self.final = -1, request.is_finished()
-        self.witness = self.seqs[0] if self.seqs else next(iter(self.owner.leases), None)
         self.request = None  # or its prompt and images would wait for the collector
         return "preempted" if preempted else str(request.status.name)
 

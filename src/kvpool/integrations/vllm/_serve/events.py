@@ -1,5 +1,7 @@
 """What enters and leaves the prefix cache, in vLLM's own events and under its own hashes."""
 
+import copy
+import itertools
 from typing import Any
 
 from kvpool import PrefixCache, _internal
@@ -14,7 +16,8 @@ class RouterEvents:
             _vllm.get_kv_cache_kind(group.manager_config, group.kv_cache_specs.values()).value
             for group in config.kv_cache_groups
         ]
-        self._hashes: dict[int, Any] = {}  # of each cached block
+        self._told: dict[int, tuple[Any, int]] = {}  # each cached block's event, and place in it
+        self._on_host: dict[int, Any] = {}  # the hash of each block there
         self._events: list[Any] = []
         groups.on_insert = self._catch_up
         self._catch_up()
@@ -29,7 +32,8 @@ class RouterEvents:
         self._catch_up()
         self._cache.clear()
         _internal.take_changes(self._cache)
-        self._hashes.clear()
+        self._told.clear()
+        self._on_host.clear()
         self._events.append(_vllm.AllBlocksCleared())
 
     def report_hit(self, request: Any, tokens: int) -> None:
@@ -38,17 +42,38 @@ class RouterEvents:
             self._events.append(self._stored(request, group, 0, tokens // group.block_size))
 
     def _catch_up(self, inserted_by: Any = None) -> None:
-        for cached, column, start, blocks in _internal.take_changes(self._cache):
+        for cached, column, start, blocks, on_host in _internal.take_changes(self._cache):
             group = self._groups.cached[column]
-            if not cached:
-                gone = [self._hashes.pop(block) for block in reversed(blocks)]
+            if on_host and cached:
+                self._copied(blocks, on_host)
+            elif on_host:
+                gone = [self._on_host.pop(block) for block in reversed(on_host)]
+                self._events.append(_vllm.BlockRemoved(gone, _vllm.MEDIUM_CPU, group.place))
+            elif cached:
+                if group in self._groups.states:  # the cache counts those in its own pages
+                    start = (start + 1) * self._groups.page // group.block_size - 1
+                event = self._stored(inserted_by, group, start, start + len(blocks))
+                self._told.update((block, (event, at)) for at, block in enumerate(blocks))
+                self._events.append(event)
+            else:
+                gone = [event.block_hashes[at] for event, at in map(self._told.pop, blocks[::-1])]
                 self._events.append(_vllm.BlockRemoved(gone, _vllm.MEDIUM_GPU, group.place))
-                continue
-            if group in self._groups.states:  # the cache counts those in its own pages
-                start = (start + 1) * self._groups.page // group.block_size - 1
-            event = self._stored(inserted_by, group, start, start + len(blocks))
-            self._hashes.update(zip(blocks, event.block_hashes, strict=True))
-            self._events.append(event)
+
+    def _copied(self, blocks: list[int], on_host: list[int]) -> None:
+        """Says of the host what was said of these blocks. Their request may have ended."""
+        told = [self._told[block] for block in blocks]
+        self._on_host.update(zip(on_host, (e.block_hashes[at] for e, at in told), strict=True))
+        for _, alike in itertools.groupby(told, key=lambda each: id(each[0])):
+            (whole, first), *rest = alike
+            part, stop, size = copy.copy(whole), first + 1 + len(rest), whole.block_size
+            part.medium = _vllm.MEDIUM_CPU
+            part.token_ids = whole.token_ids[first * size : stop * size]
+            if first:
+                part.parent_block_hash = whole.block_hashes[first - 1]
+            for name in "block_hashes", "extra_keys", "lookahead_token_ids":
+                if each := getattr(whole, name):
+                    setattr(part, name, each[first:stop])
+            self._events.append(part)
 
     def _stored(self, request: Any, group: Group, first: int, stop: int) -> Any:
         size, ahead, lora = group.block_size, self._groups.lookahead, request.lora_request

@@ -51,7 +51,9 @@ class Group:
 
 
 class Groups:
-    def __init__(self, ledger: Ledger, config: Any, options: dict[str, Any]) -> None:
+    def __init__(
+        self, ledger: Ledger, config: Any, options: dict[str, Any], host_blocks: int
+    ) -> None:
         """`options` are the arguments of vLLM's own manager."""
         self.ledger = ledger
         self.page: int = options["scheduler_block_size"]  # hits and inserts are multiples of this
@@ -60,6 +62,7 @@ class Groups:
         self.lookahead: int = options["num_hash_lookahead_tokens"]
         # Block 0 is vLLM's null block, as it is kvpool's padding. A model with no KV has no other.
         self.blocks = Blocks(ledger, max(config.num_blocks - 1, 1))
+        self.host = self.blocks.host_store(host_blocks) if host_blocks else None
         self.all = [self._add(*each, options) for each in enumerate(config.kv_cache_groups)]
         self.states = [group for group in self.all if group.kind == STATE]
         self.rings = [group for group in self.all if group.kind == RING]
@@ -73,9 +76,13 @@ class Groups:
         self.uncached += [group.pool for group in self.rings]
         self.cache: PrefixCache | None = None
         self.on_insert: Callable[[Any], None] | None = None  # told whose request it was
+        self.before_pass = False  # whether this step has yet to compute what is now inserted
+        # For a connector to store: each new checkpoint's request, tokens and states.
+        self.checkpoints: list[tuple[str, int, Sequence[StateLease]]] | None = None
         if self.cached:
             self.cache = PrefixCache(
                 *(group.pool for group in self.cached),
+                host=self.host,
                 page_size=self.page,
                 lend_checkpoints=True,
                 replace_idle=True,
@@ -129,8 +136,16 @@ class Groups:
         assert self.cache is not None
         kept = "all" if self.interval is None else windows
         self.cache.insert(
-            seqs, key.ids[start:tokens], start=start, salt=key.salt, checkpoint=states, windows=kept
+            seqs,
+            key.ids[start:tokens],
+            start=start,
+            salt=key.salt,
+            checkpoint=states,
+            windows=kept,
+            before_pass=self.before_pass,
         )
+        if states and self.checkpoints is not None:
+            self.checkpoints.append((request.request_id, tokens, states))
         if self.on_insert:
             self.on_insert(request)
 

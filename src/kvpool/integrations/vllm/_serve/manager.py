@@ -1,7 +1,6 @@
 """The calls by which vLLM's scheduler takes, caches and frees blocks, made on kvpool's books."""
 
 from collections.abc import Container
-from types import SimpleNamespace
 from typing import Any
 
 from kvpool import Pin
@@ -9,12 +8,15 @@ from kvpool.integrations._engine.books import Books
 from kvpool.integrations.vllm import _vllm
 from kvpool.integrations.vllm._serve import keys, states
 from kvpool.integrations.vllm._serve.allocation import Allocation
+from kvpool.integrations.vllm._serve.backups import Backups
+from kvpool.integrations.vllm._serve.block_pool import BlockPool
 from kvpool.integrations.vllm._serve.block_tables import Hit, Tables
 from kvpool.integrations.vllm._serve.events import RouterEvents
 from kvpool.integrations.vllm._serve.groups import Groups
 from kvpool.integrations.vllm._serve.needs import Needs
 from kvpool.integrations.vllm._serve.pins import Pins
 from kvpool.integrations.vllm._serve.readings import Readings
+from kvpool.integrations.vllm._serve.worker import Copies
 
 _WAITING = _vllm.RequestStatus.WAITING, _vllm.RequestStatus.PREEMPTED
 _RUNNING = _vllm.RequestStatus.RUNNING
@@ -24,14 +26,17 @@ class Manager(Readings):
     """A request carries its key, and its latest `Allocation` even after that has ended, so that a
     late use or a second free is named with its story."""
 
-    def __init__(self, books: Books, kv_cache_config: Any, **options: Any) -> None:
-        groups = Groups(books.ledger, kv_cache_config, options)
+    def __init__(
+        self, books: Books, vllm_config: Any, kv_cache_config: Any, host_blocks: int, **options: Any
+    ) -> None:
+        groups = Groups(books.ledger, kv_cache_config, options, host_blocks)
+        if vllm_config.kv_transfer_config:
+            groups.checkpoints = []
         super().__init__(groups, kv_cache_config, collect_stats=options["collect_stats"])
         self._books, self.pins = books, Pins(books)
         self.watermark_blocks = int(options["watermark"] * kv_cache_config.num_blocks)
-        self.block_pool = SimpleNamespace(
-            get_num_free_blocks=lambda: groups.blocks.available, free_blocks=self.pins.release
-        )
+        self.block_pool = BlockPool(books, groups.blocks, self.pins)
+        self.backups = Backups(groups, vllm_config, kv_cache_config)
         self._scheduled: dict[str, int] = {}  # this step's chunks that are not yet cached
         # What this step has cached and has yet to compute, by the length of a hit that reads it.
         self._new_states: list[tuple[int, keys.Key]] = []
@@ -40,7 +45,10 @@ class Manager(Readings):
         # In a hybrid, a block that held a state would read as NaN past a sequence's end.
         self._zeroes: bool = kv_cache_config.needs_kv_cache_zeroing
         self._to_zero: list[int] = []
-        self.is_preempting = False
+        self._failed_loads: list[tuple[Allocation, list[int]]] = []  # to zero, from these columns
+        self._written_inside: list[dict[int, states.Column]] = []  # to let go after this step
+        self._starts_a_load = False  # whether this step does, by a connector
+        self.is_preempting = self.may_back_up = False
         self.freed_unfinished: list[Any] = []  # requests that must start again, if they go on
         self.events = None
         if groups.cache is not None and options["enable_kv_cache_events"]:
@@ -53,7 +61,10 @@ class Manager(Readings):
     ) -> tuple[Any, int, int]:
         """Also gives where the request parts from earlier ones, if that is past its hit."""
         self.publish()
-        found = self.probe(request, request.get_max_cache_hit_length(max_cache_hit_length))
+        limit = request.get_max_cache_hit_length(max_cache_hit_length)
+        if self.backups.saved and (tokens := self.backups.resumes_at(request, limit)):
+            return Hit(self.backups.saved[request.request_id].needs, must_wait=False), tokens, 0
+        found = self.probe(request, limit)
         if found is None:
             return self.empty_kv_cache_blocks, 0, 0
         parts = found.known if found.known > found.tokens and len(self.groups.all) > 1 else 0
@@ -139,17 +150,24 @@ class Manager(Readings):
         spare = groups.blocks.available - (new_computed_blocks.needs if hit else 0)
         if has_scheduled_reqs and request.status in _WAITING:
             spare -= self.watermark_blocks
-        needs = Needs(groups, request, allocation, hit, start)
+        saved = self.backups.saved.get(request.request_id)
+        needs = Needs(groups, request, saved.allocation if saved else allocation, hit, start)
         if (
             (full_sequence_must_fit and needs.for_prompt() > spare)
             or needs.for_pass(end, lookahead, after_load=loaded > 0) > spare - reserved_blocks
-            or (hit and self._state_is_being_computed(request, hit))
+            or (hit and not saved and self._state_is_being_computed(request, hit))
         ):
+            if not has_scheduled_reqs and self.backups.saved:
+                self.backups.make_room_for(request.request_id)
             return None
+        if saved:
+            allocation = request.kvpool_allocation = self.backups.restore(request.request_id)
+            self.allocations[request.request_id] = allocation
         is_new, allocation = allocation is None, allocation or self._open(request, hit)
         before = list(allocation.widths)
         if loaded:
             allocation.expect_load(start)
+            self._starts_a_load = True
         elif hit:
             allocation.skip_to(start)
         if self._zeroes:
@@ -168,6 +186,8 @@ class Manager(Readings):
         matched: tuple[Any, ...] = ()
         if groups.cache is not None and key is not None:
             matched = groups.cache.match(owner, key.for_lookup(), salt=key.salt, limit=hit)
+            if groups.on_insert:  # what came from the host is cached again
+                groups.on_insert(request)
         allocation.adopt(matched, groups.ledger.alloc(owner, *groups.uncached))
         if self.events and hit and request.kv_cache_report_mode == "full":
             self.events.report_hit(request, hit)
@@ -186,15 +206,18 @@ class Manager(Readings):
 
     def record_blocks_for_zeroing(self, request_id: str, start_token: int) -> None:
         starts = [group.pages(start_token) for group in self.groups.paged]
-        self._to_zero += self.allocations[request_id].pages_from(starts)
+        self._failed_loads.append((self.allocations[request_id], starts))
 
     def take_new_block_ids(self) -> list[int]:
         ids, self._to_zero = self._to_zero, []
+        while self._failed_loads:
+            allocation, starts = self._failed_loads.pop()
+            if allocation.request:  # or its blocks may be another's by now, loaded from the host
+                ids += allocation.pages_from(starts)
         return ids
 
     def take_mamba_prefill_checkpoints(self) -> tuple[dict[int, Any], list[Pin]]:
-        """For each group and request, how far into its pass to write one, and to which block. The
-        step has taken all its blocks by now, so these can be let go."""
+        """For each group and request, how far into its pass to write one, and to which block."""
         self.publish()
         orders: dict[int, dict[str, tuple[int, int]]] = {}
         pins = []
@@ -207,8 +230,30 @@ class Manager(Readings):
                 orders.setdefault(group.place, {})[request_id] = tokens - start, state.slot
             if self.pins.covers_steps:
                 pins.append(self.pins.cover_step(allocation, column))
-            states.release(allocation.states.inside)
+            self._written_inside.append(allocation.states.inside)
         return orders, pins
+
+    def take_boundary_state_offloads(self) -> dict[str, list[tuple[int, int, int]]]:
+        """The new checkpoints that are still held, for a connector to store."""
+        self.publish()
+        offers: dict[str, list[tuple[int, int, int]]] = {}
+        if checkpoints := self.groups.checkpoints:
+            for request_id, tokens, column in checkpoints:
+                for group, state in zip(self.groups.states, column, strict=True):
+                    if not state.released:
+                        offers.setdefault(request_id, []).append((group.place, state.slot, tokens))
+            checkpoints.clear()
+        return offers
+
+    def end_step(self, *, runs_a_pass: bool) -> Copies | None:
+        """A step that touches no block leaves its copies to the next: the device may be asleep."""
+        starts_a_load, self._starts_a_load = self._starts_a_load, False
+        if not runs_a_pass and not starts_a_load:
+            return None
+        plan = self.groups.blocks.take_plan()
+        while self._written_inside:
+            states.release(self._written_inside.pop())
+        return Copies(plan, starts_a_load) if plan or (starts_a_load and self.groups.host) else None
 
     # Caching
 
@@ -220,6 +265,7 @@ class Manager(Readings):
         """Caches this step's chunks. Only once its preemptions are over is each one certain."""
         if not self._scheduled:
             return
+        self.groups.before_pass = True
         for request_id, end in self._scheduled.items():
             allocation = self.allocations[request_id]
             if key := allocation.key:
@@ -227,6 +273,7 @@ class Manager(Readings):
                 self._new_states += [(tokens, key) for tokens in allocation.publish(end)]
                 if self.groups.reads_early and allocation.published > before:
                     self._new_windows.append((before + self.groups.page, key))
+        self.groups.before_pass = False
         self._scheduled.clear()
 
     def cache_blocks(self, request: Any, num_computed_tokens: int) -> None:
@@ -242,13 +289,20 @@ class Manager(Readings):
         return self.events.take() if self.events else []
 
     def reset_prefix_cache(self) -> bool:
+        if not self.allocations:
+            self.backups.drop_all("the prefix cache was reset")  # which may keep blocks too
         if self.usage:
             return False
-        if cache := self.events or self.groups.cache:
-            cache.clear()
+        self.forget_everything("the prefix cache was reset")
         if self.prefix_cache_stats is not None:
             self.prefix_cache_stats.reset = True
         return True
+
+    def forget_everything(self, reason: str) -> None:
+        """On both tiers. Running requests go on, and cache nothing more."""
+        self.backups.drop_all(reason)
+        if cache := self.events or self.groups.cache:
+            cache.clear()
 
     def evict_blocks(self, block_ids: set[int]) -> None:
         """A connector says that these are not what they should be. A load is cached only once it
@@ -261,10 +315,12 @@ class Manager(Readings):
                     allocation.key = None
                 if not block_ids.isdisjoint(filter(None, ids[:cached])):
                     self.groups.cache.forget(key.salt)
+                    self.backups.drop_all("a connector found cached blocks invalid")
 
     def rekey(self, request: Any, *, keep_caching: bool) -> None:
         """What its KV depends on has changed."""
         vars(request).pop("kvpool_key", None)
+        self.backups.drop(request.request_id, "its key changed")
         if (allocation := self.allocations.get(request.request_id)) and allocation.key:
             allocation.key = self.key_of(request) if keep_caching else None
             allocation.prefill_end, allocation.room = request.num_tokens, -1
@@ -291,6 +347,7 @@ class Manager(Readings):
     def _free(self, request: Any, *, behind_a_step: bool) -> list[Pin]:
         allocation: Allocation | None = vars(request).get("kvpool_allocation")
         if allocation is None or allocation.request is None:
+            self.backups.drop(request.request_id, request.status.name)
             if allocation and allocation.final and allocation.witness:
                 allocation.witness.release()  # the books name it
             return []
@@ -303,11 +360,16 @@ class Manager(Readings):
         del self.allocations[request.request_id]
         self._scheduled.pop(request.request_id, None)
         self._inside.pop(request.request_id, None)
-        allocation.owner.retire(allocation.end(preempted=self.is_preempting))
+        allocation.witness = next(iter(allocation.seqs or allocation.owner.leases), None)
+        is_saved = self.is_preempting and self.may_back_up and self.backups.save(allocation)
+        reason = allocation.end(preempted=self.is_preempting)
+        if not is_saved:
+            allocation.owner.retire(reason)
         return pins
 
     def close(self) -> None:
         """At shutdown, when requests in flight are no leak."""
+        self.backups.drop_all("the engine shut down")
         self._books.end(allocation.owner for allocation in self.allocations.values())
         self.allocations.clear()
         self.pins.transfers.clear()

@@ -117,13 +117,10 @@ class Readings:
         )
         return needs.for_prompt(drafts=num_tokens - num_tokens_main_model)
 
-    # Only hits inside a block, and connectors that start-up refuses, would have anything to take.
+    # Only hits inside a block would have anything to take.
 
     def take_kv_cache_block_copies(self) -> tuple[list[Any], list[Any]]:
         return [], []
-
-    def take_boundary_state_offloads(self) -> dict[str, Any]:
-        return {}
 
     def finalize_partial_tail_offloads(self, request: Any) -> list[Any]:
         return []

@@ -10,9 +10,9 @@ from kvpool import DoubleReleaseError, Ledger, _internal
 from kvpool._util.text import quoted
 from kvpool.integrations._engine import settings
 from kvpool.integrations._engine.books import Books
-from kvpool.integrations.vllm import _vllm
+from kvpool.integrations.vllm import _contract, _settings, _vllm
 from kvpool.integrations.vllm._base import Base
-from kvpool.integrations.vllm._serve import support
+from kvpool.integrations.vllm._serve import start_up, support
 from kvpool.integrations.vllm._serve.manager import Manager
 
 _owner_of = operator.attrgetter("kvpool_allocation.owner")
@@ -29,6 +29,7 @@ class Serving(Base):
         # The books are the allocator, so KVPOOL_WATCH=0 has nothing to turn off.
         self._books = Books("vLLM", settings.mode(default="raise"))
         self.ledger = self._books.ledger
+        self._host = start_up.HostSize(0, 0)
         # vLLM has no setting for its manager, and connectors bind to it before this returns.
         module = _vllm.scheduler_module
         theirs, module.KVCacheManager = module.KVCacheManager, self._make_manager
@@ -45,8 +46,8 @@ class Serving(Base):
         if connector := self.connector:
             update = connector.update_connector_output
             connector.update_connector_output = functools.partial(self._hear_connector, update)
-        self._report_to_front_end(self._books)
-        _hear_of_adapters()
+        self._report_to_front_end(self._books, self._host.block_bytes)
+        _hear_of_new_weights()
         # An engine in the caller's own process may be dropped without a shutdown.
         self._close = weakref.finalize(self, self.kv_cache_manager.close)
 
@@ -54,11 +55,16 @@ class Serving(Base):
     def check_settings(cls, vllm_config: Any) -> None:
         super().check_settings(vllm_config)
         support.require_settings(vllm_config)
+        start_up.require_memory(vllm_config, _settings.read(vllm_config).host_memory)
 
     def _make_manager(self, kv_cache_config: Any, **options: Any) -> Manager:
         support.require_cache(self.vllm_config, kv_cache_config, options)
-        support.require_connector(self.connector)
-        return Manager(self._books, kv_cache_config, **options)
+        config, host_memory = self.vllm_config, _settings.read(self.vllm_config).host_memory
+        support.require_connector(self.connector, beside_a_host_tier=bool(host_memory))
+        if host_memory:
+            self._host = start_up.prepare_workers(config, host_memory)
+            start_up.announce(config, kv_cache_config.num_blocks, self._host)
+        return Manager(self._books, config, kv_cache_config, self._host.blocks, **options)
 
     def add_request(self, request: Any) -> None:
         if self.connector is None and self.kv_cache_manager.events is None:
@@ -73,13 +79,23 @@ class Serving(Base):
             if request.lora_request and request.lora_request.lora_int_id == lora_id:
                 self.kv_cache_manager.rekey(request, keep_caching=False)
 
+    def weights_changed(self) -> None:
+        """vLLM leaves it to the caller to reset the cache, but a host tier would keep old KV for
+        far longer than the device does."""
+        if self._host.blocks:
+            self.kv_cache_manager.forget_everything("the weights changed")
+
     # A step, and its checks
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         manager, pins, in_flight = self.kv_cache_manager, self._pins, self.sched_step_seq
         if manager.freed_unfinished:
             self._check_early_frees()
+        manager.may_back_up = True  # any other preemption is for a reset
         plan = super().schedule(*args, **kwargs)
+        manager.may_back_up = False
+        if copies := manager.end_step(runs_a_pass=bool(plan.total_num_scheduled_tokens)):
+            plan.kvpool_copies = copies
         if pins.slid:
             self.deferred_frees.append((in_flight, pins.slid))
             pins.slid = []
@@ -107,7 +123,12 @@ class Serving(Base):
         if len(live) != len(allocations) or self.kv_cache_manager.freed_unfinished:
             lost = self._lost()
             live = [allocation.owner for id, allocation in allocations.items() if id not in lost]
-        self.ledger.check(live)
+        backups = self.kv_cache_manager.backups
+        waiting = backups.owners(self.requests) if backups.saved else []
+        self.ledger.check(live + waiting)
+        if len(waiting) < len(backups.saved):  # it was logged
+            for id in backups.saved.keys() - {owner.id for owner in waiting}:
+                backups.drop(str(id), "it was lost")
         for id in lost:  # it was logged
             request = allocations[id].request
             if self.requests.get(id) is not request:
@@ -205,9 +226,11 @@ class Serving(Base):
 
 
 @functools.cache
-def _hear_of_adapters() -> None:
-    """vLLM gives an adapter's id other weights without telling the scheduler."""
-    add, remove = _vllm.EngineCore.add_lora, _vllm.EngineCore.remove_lora
+def _hear_of_new_weights() -> None:
+    """vLLM gives the model or an adapter's id other weights without telling the scheduler."""
+    engine = _vllm.EngineCore
+    add, remove = engine.add_lora, engine.remove_lora
+    set_version, call = engine.set_weight_version, engine.collective_rpc
 
     def add_lora(core: Any, lora_request: Any) -> Any:
         if isinstance(core.scheduler, Serving) and lora_request.load_inplace:
@@ -219,5 +242,16 @@ def _hear_of_adapters() -> None:
             core.scheduler.adapter_changed(lora_id)
         return remove(core, lora_id)
 
-    _vllm.EngineCore.add_lora = functools.wraps(add)(add_lora)
-    _vllm.EngineCore.remove_lora = functools.wraps(remove)(remove_lora)
+    def set_weight_version(core: Any, weight_version: str) -> Any:
+        if isinstance(core.scheduler, Serving) and weight_version != core.get_weight_version():
+            core.scheduler.weights_changed()
+        return set_version(core, weight_version)
+
+    def collective_rpc(core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+        # An engine makes such calls before it has a scheduler, too.
+        if method in _contract.WEIGHT_UPDATES and isinstance(vars(core).get("scheduler"), Serving):
+            core.scheduler.weights_changed()
+        return call(core, method, *args, **kwargs)
+
+    for hook in add_lora, remove_lora, set_weight_version, collective_rpc:
+        setattr(engine, hook.__name__, functools.wraps(getattr(engine, hook.__name__))(hook))

@@ -35,6 +35,16 @@ class States:
         self.width = tokens // self.size
         self.columns[self.width - 1] = checkpoint
 
+    def keep_only(self, tokens: int) -> "States":
+        """Lets go of all but the states after so many tokens. Gives the table to put those in."""
+        heir, column = States(self._groups), self._column(tokens)
+        heir.width, heir._running = column + 1, column
+        kept = self.columns.pop(column)
+        for each in self.columns, self.inside, self._latest:
+            release(each)
+        self.columns[column] = kept
+        return heir
+
     @property
     def room(self) -> int:
         """The tokens up to which a pass needs nothing done here."""

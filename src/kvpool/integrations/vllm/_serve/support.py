@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from kvpool.integrations.vllm import _contract, _vllm
+from kvpool.integrations.vllm import _contract, _settings, _vllm
 from kvpool.integrations.vllm._serve.groups import CHUNKED, KINDS, STATE
 
 
@@ -22,6 +22,12 @@ def require_settings(vllm_config: Any) -> None:
         config = getattr(vllm_config, part)
         if config is not None and operator.attrgetter(name)(config) != value:
             raise refusal(reason)
+    parallel = vllm_config.parallel_config
+    if (
+        _settings.read(vllm_config).host_memory
+        and parallel.distributed_executor_backend == "external_launcher"
+    ):
+        raise refusal("host_memory needs one scheduler for all workers, not an external launcher")
     for part, served in _contract.SERVED_SETTINGS.items():
         config = getattr(vllm_config, part)
         for field in dataclasses.fields(config):
@@ -77,18 +83,24 @@ def _most_blocks(group: Any, vllm_config: Any) -> int:
     return most
 
 
-def require_connector(connector: Any) -> None:
-    """One of vLLM's own must be on the list. Any other must ask for nothing but block ids."""
+def require_connector(connector: Any, *, beside_a_host_tier: bool) -> None:
+    """One of vLLM's own must be on the list. Any other must ask for nothing but block ids, which it
+    may hold and free."""
     if connector is None:
         return
     cls = type(connector)
     if cls.__name__ == "MultiConnector":
         for each in connector._connectors:
-            require_connector(each)
+            require_connector(each, beside_a_host_tier=beside_a_host_tier)
         return
     theirs = next(base for base in cls.__mro__ if base.__module__.startswith("vllm."))
-    binds = "bind_kv_cache_manager", "bind_gpu_block_pool"
-    if any(getattr(cls, name) is not getattr(theirs, name) for name in binds):
-        raise refusal(f"{cls.__name__} works on vLLM's own block pool, and not only on block ids")
-    if theirs is not _vllm.KVConnectorBase_V1 and theirs.__name__ not in _contract.CONNECTORS:
+    if cls.bind_kv_cache_manager is not theirs.bind_kv_cache_manager:
+        raise refusal(f"{cls.__name__} works on vLLM's own cache manager, not only on block ids")
+    is_foreign = theirs is _vllm.KVConnectorBase_V1 and not cls.__module__.startswith("lmcache.")
+    if not is_foreign and theirs.__name__ not in _contract.CONNECTORS:
         raise refusal(f"{cls.__name__} has not been run on kvpool's books")
+    if theirs.__name__ == "OffloadingConnector":
+        if beside_a_host_tier:
+            raise ValueError("kvpool: host_memory takes the place of vLLM's offloading: give one")
+        if connector._bounding_group_ids:
+            raise refusal("OffloadingConnector leaves out some of this model's cache groups")

@@ -6,7 +6,7 @@ from kvpool import Ledger
 from kvpool.integrations._engine import settings
 from kvpool.integrations._engine.hooks import Hook, apply_hooks, cannot_watch
 from kvpool.integrations._engine.watch import Watch
-from kvpool.integrations.vllm import _contract
+from kvpool.integrations.vllm import _contract, _settings
 from kvpool.integrations.vllm._base import Base
 from kvpool.integrations.vllm._watch.references import References
 from kvpool.integrations.vllm._watch.requests import Endings
@@ -15,6 +15,15 @@ from kvpool.integrations.vllm._watch.requests import Endings
 class Watching(Base):
     ledger: Ledger | None = None
     _endings: Endings | None = None
+
+    @classmethod
+    def check_settings(cls, vllm_config: Any) -> None:
+        super().check_settings(vllm_config)
+        if _settings.read(vllm_config) != _settings.Settings():
+            raise ValueError(
+                "kvpool: its settings are for kvpool.integrations.vllm.PoolScheduler, and "
+                f"{cls.__name__} only watches vLLM's own allocator"
+            )
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         self.check_settings(vllm_config)

@@ -86,6 +86,9 @@ class Readings:
         tables = self.get_block_ids(request_id)
         for group in self.groups.paged:
             del tables[group.place][group.pages(num_computed_tokens) :]
+        if (allocation := self.allocations.get(request_id)) and allocation.states:
+            for i, group in enumerate(self.groups.states):
+                allocation.states.put_back_latest(i, tables[group.place])
         return tables
 
     def record_prefix_cache_stats(self, request: Any, num_hits: int) -> None:

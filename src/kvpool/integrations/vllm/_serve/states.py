@@ -127,6 +127,11 @@ class States:
                 table[column - start] = states[group].slot
         return table
 
+    def put_back_latest(self, group: int, table: list[int]) -> None:
+        """Into the column that it had, where a connector looks for it once the request ends."""
+        for tokens, states in self._latest.items():
+            table[tokens // self.size - 1] = states[group].slot
+
     def _in_table(self, tokens: int) -> Column | None:
         column = tokens // self.size - 1
         return None if column in self._partial else self.columns.get(column)

@@ -1,5 +1,6 @@
 """A prefill and a decode server on kvpool's books, with vLLM's NIXL connector between them."""
 
+import concurrent.futures
 import contextlib
 
 import pytest
@@ -10,7 +11,7 @@ from tools.engines.vllm.rig.serve import Served
 LEASE = 6  # seconds for which the prefill server keeps blocks that nobody fetches
 
 
-def serve(model, folder, number, overlap):
+def serve(model, folder, number, overlap, **options):
     return Served(
         model,
         folder,
@@ -32,6 +33,7 @@ def serve(model, folder, number, overlap):
             "kv_load_failure_policy": "recompute",
             "kv_connector_extra_config": {"kv_lease_duration": LEASE},
         },
+        **options,
     )
 
 
@@ -56,11 +58,11 @@ def wait_until_free(*servers):
 
 
 @contextlib.contextmanager
-def started(model, folder, overlap):
+def started(model, folder, overlap, **options):
     """Both sides must end with clean books."""
     with (
-        serve(model, folder / "prefill", 0, overlap) as prefill,
-        serve(model, folder / "decode", 1, overlap) as decode,
+        serve(model, folder / "prefill", 0, overlap, **options) as prefill,
+        serve(model, folder / "decode", 1, overlap, **options) as decode,
     ):
         for server in prefill, decode:
             server.wait_until_up()
@@ -98,4 +100,18 @@ def test_a_loaded_prompts_last_token_finds_its_window_at_every_length(tmp_path):
         assert [n for n in lengths if not pair.answers_rightly(models.text(n, n), 4)] == []
         loaded = pair.decode.metric("vllm:external_prefix_cache_hits_total")
         assert loaded >= sum(lengths) - len(lengths)
+        assert pair.decode.metric("vllm:nixl_num_failed_transfers_total") == 0
+
+
+def test_both_roles_hit_and_resume_from_their_hosts(tmp_path):
+    host = {"additional_config": {"kvpool": {"host_memory": "64MiB"}}}
+    with started("attention", tmp_path, True, num_gpu_blocks_override=16, **host) as pair:
+        prompts = [models.text(n, 70) for n in range(5)]
+        assert all(map(pair.answers_rightly, prompts))
+        longer = [prompt + models.text(9, 20) for prompt in prompts]
+        with concurrent.futures.ThreadPoolExecutor(2) as clients:
+            assert all(clients.map(lambda prompt: pair.answers_rightly(prompt, 60), longer))
+        for server in pair.prefill, pair.decode:
+            server.wait_until(lambda s=server: s.metric("kvpool_host_hit_tokens_total") >= 128)
+        assert pair.decode.metric("kvpool_retractions_total") > 0
         assert pair.decode.metric("vllm:nixl_num_failed_transfers_total") == 0

@@ -12,7 +12,7 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 @pytest.mark.parametrize(("kind", "pool"), [("pool", "blocks"), ("watched", "kv")])
 def test_they_reach_the_front_end_and_no_logger_of_vllms(start, monkeypatch, kind, pool):
     monkeypatch.setenv("KVPOOL_WATCH", "log")
-    server, seen = start(kind=kind, served_model_name=kind), []
+    server, seen = start(kind=kind, served_model_name=kind, host=10 * (kind == "pool")), []
     logger = SimpleNamespace(record=lambda stats, *_, **__: seen.append(stats))
     make_stats = server.scheduler.make_stats
 
@@ -40,4 +40,9 @@ def test_they_reach_the_front_end_and_no_logger_of_vllms(start, monkeypatch, kin
     assert metric("units", state="held", **units) == 0
     assert metric("violations_total", kind="OrphanError") == 1
     assert metric("prefix_hit_tokens_total") == (32 if kind == "pool" else 0)
+    if kind == "pool":
+        two_blocks = 2 * server.core.block_bytes()
+        assert metric("units", state="cached", pool="host", unit="byte") == two_blocks
+        assert metric("host_bytes_total", pool="host", direction="in") == two_blocks
+        assert metric("retractions_total", pool="host") == metric("host_hit_tokens_total") == 0
     assert not any("kvpool" in key for stats in seen for key in stats.num_kv_fetch_reqs_by_stage)

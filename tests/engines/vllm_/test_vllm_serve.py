@@ -17,6 +17,8 @@ def test_it_gives_transformers_tokens_and_its_metrics_and_ends_without_a_report(
         8100,
         {"VLLM_SERVER_DEV_MODE": "1"},
         scheduler_cls="kvpool.integrations.vllm.PoolScheduler",
+        additional_config={"kvpool": {"host_memory": "128MiB"}},
+        num_gpu_blocks_override=16,
         enable_prompt_tokens_details=True,
     ) as server:
         server.wait_until_up()
@@ -37,6 +39,11 @@ def test_it_gives_transformers_tokens_and_its_metrics_and_ends_without_a_report(
         server.wait_until(lambda: server.metric("kvpool_prefix_hit_tokens_total") == 32)
         server.wait_until(lambda: server.metric("kvpool_units", state="cached"))
         assert server.metric("kvpool_violations_total") == 0
+        server.complete(list(range(100, 320)), 1)  # which takes the device
+        server.complete(list(range(400, 440)), 1)
+        assert ask("Oslo") == (" Norway", 32)
+        server.wait_until(lambda: server.metric("kvpool_host_hit_tokens_total") == 32)
+        assert server.metric("kvpool_host_bytes_total", direction="out") == 32 * 46080
         server.post("reset_prefix_cache")
         assert ask("Tokyo") == (" Japan", 0)
 

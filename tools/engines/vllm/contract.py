@@ -127,7 +127,9 @@ def ours() -> dict[str, ast.AST]:
                     value=ast.Call(func=ast.Name(id="SimpleNamespace"), keywords=given),
                 ):
                     found |= {f"{part}.{keyword.arg}": keyword for keyword in given}
-    return found
+    pool = parse(ADAPTER / "_serve" / "block_pool.py").body[-1]
+    assert isinstance(pool, ast.ClassDef)
+    return found | {f"block_pool.{name}": node for name, node in members(pool).items()}
 
 
 def asked_for(node: ast.AST) -> str | None:

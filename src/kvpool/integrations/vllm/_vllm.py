@@ -20,7 +20,6 @@ if not vllm.__version__.startswith(f"{VERSION}."):
     )
 
 from vllm import envs
-from vllm.distributed import get_tp_group
 from vllm.distributed.kv_events import (
     MEDIUM_CPU,
     MEDIUM_GPU,
@@ -29,6 +28,7 @@ from vllm.distributed.kv_events import (
     BlockStored,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.distributed.parallel_state import get_tp_group
 from vllm.logger import init_logger
 from vllm.outputs import RequestError
 from vllm.v1.core.kv_cache_coordinator import (

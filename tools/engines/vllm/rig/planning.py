@@ -19,7 +19,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 from kvpool.integrations.vllm._serve import worker as copying
 from tools.engines.vllm.rig import shapes, worker
 
-MAX_LEN = 131072
+MAX_LEN, LAYOUT = 131072, KVCacheLayout.LBHNC
 CLASSES = {
     "stock": None,
     "watched": "kvpool.integrations.vllm.Scheduler",
@@ -48,7 +48,7 @@ class Workers:
         return [shapes.report(self._layers, self._config)] * self._count
 
     def get_supported_kv_cache_layouts(self):
-        return [[KVCacheLayout.LBHNC.name]] * self._count
+        return [[LAYOUT.name]] * self._count
 
     def determine_available_memory(self):
         return [1 << 40] * self._count
@@ -59,7 +59,7 @@ class Workers:
     compile_or_warm_up_model = set_kv_cache_layout
 
     def initialize_from_config(self, planned):
-        self._planned = planned
+        self.planned = planned
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
         """Their caches have vLLM's shapes and no memory, so a host store is only noted."""
@@ -70,8 +70,8 @@ class Workers:
         return None
 
     def _worker(self, rank):
-        planned = self._planned[rank]
-        caches = allocate_kv_cache(planned, torch.device("meta"), KVCacheLayout.LBHNC)
+        planned = self.planned[rank]
+        caches = allocate_kv_cache(planned, torch.device("meta"), LAYOUT)
         runner = SimpleNamespace(kv_cache_config=planned, kv_caches_by_layer=caches)
         parallel = self._config.parallel_config
         return SimpleNamespace(model_runner=runner, parallel_config=parallel, rank=rank)

@@ -8,7 +8,7 @@ from vllm.model_executor.layers.mamba.abstract import get_mamba_num_speculative_
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-BLOCK = 16
+BLOCK, HEADS = 16, 1
 
 
 class Layer(NamedTuple):
@@ -107,7 +107,9 @@ def report(layers, config):
         else:
             kind = specs.MLAAttentionSpec if layer.latent else specs.AttentionSpec
             width = (layer.width or page // layer.block) // (1 if layer.latent else 2)
-            spec = kind(block_size=layer.block, num_kv_heads=1, head_size=width, dtype=torch.uint8)
+            heads = 1 if layer.latent else HEADS
+            shape = {"num_kv_heads": heads, "head_size": width // heads, "dtype": torch.uint8}
+            spec = kind(block_size=layer.block, **shape)
         if layer.manager is managers.DFlashSlidingWindowManager:
             params = params | {
                 "num_speculative_tokens": config.num_speculative_tokens,

@@ -8,7 +8,7 @@ BUILD := --quiet --no-build-isolation --no-deps --config-settings=build-dir=buil
   --config-settings=cmake.define.KVPOOL_BENCH=ON
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cpp' '*.cu')
 
-.PHONY: setup demo test test-strict test-cpp test-engines test-vllm test-vllm-whole test-vllm-scheduler test-sglang test-vllm-nixl test-vllm-upstream vllm-contract soak-sglang test-packaging test-transformers-oldest lint format bench bench-vllm bench-vllm-chats bench-kernels engines engines-wheel gpu-check clean
+.PHONY: setup demo test test-strict test-cpp test-engines test-vllm test-vllm-whole test-vllm-scheduler test-sglang test-vllm-nixl test-vllm-mooncake test-vllm-upstream vllm-contract soak-sglang test-packaging test-transformers-oldest lint format bench bench-vllm bench-vllm-chats bench-kernels engines engines-wheel gpu-check clean
 
 setup: $(VENV)/.built
 
@@ -63,6 +63,10 @@ $(VENV)/.model: $(VENV)/.installed
 # Too slow for CI: pairs of `vllm serve` with KV crossing between them.
 test-vllm-nixl: engines-wheel
 	tools/engines/python vllm -m pytest tests/engines/vllm_/nixl_pair.py
+
+# Too slow for CI: whole engines that share KV through Mooncake's real store.
+test-vllm-mooncake: engines-wheel
+	tools/engines/python vllm -m pytest tests/engines/vllm_/mooncake_store.py
 
 # vLLM's own scheduler tests, on kvpool's schedulers. SOURCE is its unpacked sdist.
 test-vllm-upstream: engines-wheel

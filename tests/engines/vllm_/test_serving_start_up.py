@@ -5,6 +5,8 @@ import sys
 import pytest
 import vllm
 from vllm.config import CacheConfig, KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, SupportsHMA
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched import async_scheduler
 from vllm.v1.engine.core import EngineCore
@@ -12,6 +14,8 @@ from vllm.v1.engine.core import EngineCore
 from kvpool.integrations import vllm as adapter
 from kvpool.integrations.vllm import AsyncPoolScheduler, PoolScheduler
 from kvpool.integrations.vllm._serve import support
+from tools.engines.vllm.rig import connector, mooncake, offloading
+from tools.engines.vllm.rig.connector import several
 from tools.engines.vllm.rig.planning import configure
 from tools.engines.vllm.rig.shapes import Layer, chunked, full, state, window
 
@@ -36,11 +40,58 @@ UNLISTED = KVTransferConfig(
             {"kv_transfer_config": UNLISTED, "enable_prefix_caching": False},
             "PrefillBenchConnector has not been run",
         ),
+        (
+            {"kv_transfer_config": offloading.transfer_config(1 << 20, access_mode="read")},
+            "OffloadingConnector has not been run .* with access_mode=read",
+        ),
+        (
+            {"kv_transfer_config": mooncake.transfer_config(load_async=False)},
+            "MooncakeStoreConnector has not been run .* with load_async=False",
+        ),
+        (
+            {"kv_transfer_config": several(UNLISTED), "enable_prefix_caching": False},
+            "PrefillBenchConnector has not been run",
+        ),
+        (
+            {"kv_transfer_config": several(mooncake.transfer_config(store_tp_size=1))},
+            "with store_tp_size=1",
+        ),
+        (
+            {"model": "hybrid-cow", "kv_transfer_config": mooncake.transfer_config()},
+            "inside this model's state blocks",
+        ),
     ],
 )
 def test_what_it_cannot_serve_names_the_watching_class(start, options, reason):
     with pytest.raises(RuntimeError, match=f"kvpool cannot serve this vLLM: .*{reason}.*{WATCHER}"):
         start(kind="pool", **options)
+
+
+def test_so_does_the_simple_offloading_connector(start, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_SIMPLE_KV_OFFLOAD", "1")
+    with pytest.raises(RuntimeError, match="SimpleCPUOffloadConnector has not been run"):
+        start(kind="pool", kv_offloading_size=1 / 64)
+
+
+def test_a_connector_from_outside_vllm_is_judged_by_what_it_derives_from(start, monkeypatch):
+    def serve(*bases, extra=None, **members):
+        monkeypatch.setattr(connector, "Mine", type("Mine", bases, members), raising=False)
+        config = KVTransferConfig(
+            "Mine",
+            kv_role="kv_both",
+            kv_connector_module_path=connector.__name__,
+            kv_connector_extra_config=extra or {},
+        )
+        return start(kind="pool", kv_transfer_config=config)
+
+    needed = KVConnectorBase_V1.__abstractmethods__ | SupportsHMA.__abstractmethods__
+    assert serve(SupportsHMA, KVConnectorBase_V1, **dict.fromkeys(needed, print))
+    lmcaches = type("Theirs", (connector.IdsConnector,), {"__module__": "lmcache.integration"})
+    for base in lmcaches, OffloadingConnector:
+        with pytest.raises(RuntimeError, match="Mine has not been run"):
+            serve(base, extra={"cpu_bytes_to_use": 1 << 20}, __module__=__name__)
+    with pytest.raises(RuntimeError, match="Mine works on vLLM's own cache manager"):
+        serve(connector.IdsConnector, bind_kv_cache_manager=lambda *_: None)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,10 @@ MEMBERS = {
     "engine.arg_utils.EngineArgs": "create_engine_config() scheduler_cls",
     "distributed.kv_transfer.kv_connector.v1.base.KVConnectorBase_V1": """
         bind_kv_cache_manager(kv_cache_manager) bind_gpu_block_pool(gpu_block_pool)
-        update_connector_output()
+        update_connector_output() _kv_transfer_config _kv_cache_config
+    """,
+    "distributed.kv_transfer.kv_connector.v1.mooncake_store.scheduler.MooncakeStoreScheduler": """
+        enable_partial_hash_hits
     """,
     "distributed.kv_transfer.kv_connector.v1.multi_connector.MultiConnector": "_connectors",
     # For the watcher alone.
@@ -98,7 +101,23 @@ GROUP_PARAMETERS = {
 }
 
 # Of vLLM's own connectors, beside MultiConnector.
-CONNECTORS = "NixlPullConnector", "OffloadingConnector", "ExampleConnector", "DecodeBenchConnector"
+CONNECTORS = (
+    *("NixlPullConnector", "OffloadingConnector", "MooncakeStoreConnector"),
+    *("ExampleConnector", "DecodeBenchConnector"),
+)
+# These are served only as they are, and with these options: each at any value, or at the one given.
+CONNECTOR_OPTIONS = {
+    "OffloadingConnector": """
+        cpu_bytes_to_use offload_prompt_only blocks_per_chunk block_size sync_load_budget_bytes
+        store_trigger store_threshold max_tracker_size eviction_policy spec_name=CPUOffloadingSpec
+    """,
+    "MooncakeStoreConnector": """
+        save_decode_cache enable_lookup lookup_async lookup_timeout_s lookup_rpc_port cache_prefix
+        load_async=True
+    """,
+}
+# Their own connectors have not run. LMCache's also reads the hashes of vLLM's blocks.
+REFUSED_PACKAGES = "lmcache", "mooncake"
 
 # The workers' methods after which KV from before is of other weights.
 WEIGHT_UPDATES = "finish_weight_update", "reload_weights"

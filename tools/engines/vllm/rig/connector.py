@@ -1,14 +1,25 @@
 """A KV connector that moves nothing, and holds blocks in each of the ways that real ones do."""
 
+import copy
 import random
 from collections import Counter
 
+from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
     SupportsHMA,
 )
 from vllm.v1.outputs import KVConnectorOutput
+
+
+def several(*configs):
+    """vLLM's MultiConnector, of these."""
+    fields = "kv_connector", "kv_role", "kv_connector_extra_config"
+    each = [{field: getattr(config, field) for field in fields} for config in configs]
+    return KVTransferConfig(
+        "MultiConnector", kv_role="kv_both", kv_connector_extra_config={"connectors": each}
+    )
 
 
 class Nothing(KVConnectorMetadata):
@@ -190,3 +201,75 @@ class IdsConnector(SlowConnector):
             first = memory.window_start(group, tokens - again)
             first = max(first, memory.window_start(group, max(row.first, row.replay_end)))
             assert memory.has(group, table, row.text, first, tokens), f"{id} sent wrong KV"
+
+
+class HoldingConnector(IdsConnector):
+    """Also stores as Mooncake's does: it holds a request's blocks by id for each of its chunks,
+    and each checkpoint that it is offered. They must not change until it frees them."""
+
+    bind_gpu_block_pool = SlowConnector.bind_gpu_block_pool
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.at_once, self.ends = 0, 0.15  # the second is each store's chance to end in a step
+        self.storing, self.to_store, self.holds = [], [], 0
+
+    def build_connector_meta(self, scheduler_output):
+        state, scheduler = scheduler_output.kv_connector_block_state, self.server.scheduler
+        for id, count in scheduler_output.num_scheduled_tokens.items():
+            request = scheduler.requests[id]
+            if (start := request.num_computed_tokens) < request.num_prompt_tokens:
+                end = min(start + count, request.num_prompt_tokens)
+                self._hold_pages(state.get_block_ids(id), end)
+        for id, offers in state.boundary_state_offloads.items():
+            for group, block, tokens in offers:
+                self.seen["checkpoint"] += 1
+                self._hold({block: self.server.memory.state(group, self.server.texts[id], tokens)})
+        meta = super().build_connector_meta(scheduler_output)
+        meta.stores, self.to_store = self.to_store, []
+        return meta
+
+    def request_finished_all_groups(self, request, block_ids):
+        if request.num_output_tokens and self.draw.random() < 0.5:
+            done = request.num_computed_tokens - request.num_in_flight_tokens
+            self._hold_pages(block_ids, min(done, request.num_tokens - 1))
+        return super().request_finished_all_groups(request, block_ids)
+
+    def has_pending_push_work(self):
+        return bool(self.holds)
+
+    def progress(self, plan):
+        """A store may read its blocks from the end of its step's pass."""
+        blocks = self.server.memory.blocks
+        for store in self.storing:
+            for id, content in store.items():
+                if content is ...:
+                    store[id] = content = copy.copy(blocks.get(id))
+                assert blocks.get(id) == content, f"block {id} changed while a connector held it"
+        output, storing, self.storing = super().progress(plan), self.storing, []
+        output.kv_connector_worker_meta = ended = []
+        for store in storing:
+            (ended if self.draw.random() < self.ends else self.storing).append(store)
+        self.storing += plan.kv_connector_metadata.stores
+        return output
+
+    def update_connector_output(self, connector_output):
+        for store in connector_output.kv_connector_worker_meta:
+            self.holds -= 1
+            self.pool.free_blocks(self.pool.blocks[id] for id in reversed(store))
+
+    def _hold_pages(self, tables, tokens):
+        memory = self.server.memory
+        whole = [
+            table[: max(tokens - memory.shift, 0) // memory.groups[group].block_size]
+            for group, table in enumerate(tables)
+            if memory.groups[group].prefix_cacheable and not memory.is_state(group)
+        ]
+        self._hold({id: ... for table in whole for id in table if id})
+
+    def _hold(self, store):
+        if store:
+            self.seen["store"] += 1
+            self.holds += 1
+            self.pool.touch([self.pool.blocks[id] for id in store])
+            self.to_store.append(store)

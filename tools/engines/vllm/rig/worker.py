@@ -4,9 +4,11 @@ import importlib.util
 import sys
 from types import ModuleType, SimpleNamespace
 
+import torch
 from vllm.model_executor.models import registry
 from vllm.platforms.cpu import CpuPlatform
-from vllm.platforms.interface import Platform
+from vllm.platforms.interface import Platform, PlatformEnum
+from vllm.v1.kv_offload.cpu.platforms.factory import DeviceRuntimeFactory
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from tools.engines.vllm.rig import experts, kernels, quick_triton, state_kernels
@@ -21,6 +23,16 @@ class Worker(CPUWorker):
         super().__init__(*args, **kwargs)
         if self.vllm_config.kv_transfer_config:
             _without_nixls_telemetry()
+            torch.cuda.Event = _Event
+
+
+class _Event:
+    """Mooncake's store waits on one. A CPU's passes have ended when they return."""
+
+    def record(self):
+        pass
+
+    synchronize = record
 
 
 def _without_nixls_telemetry():
@@ -63,6 +75,7 @@ def _blocks_as_on_a_gpu(platform, config, on_a_cpu=CpuPlatform.update_block_size
 
 CpuPlatform.check_and_update_config = staticmethod(_settings_as_on_a_gpu)
 CpuPlatform.update_block_size_for_backend = classmethod(_blocks_as_on_a_gpu)
+DeviceRuntimeFactory.register(PlatformEnum.CPU, f"{__package__}.offloading", "Runtime")
 registry._run_in_subprocess = lambda inspect: inspect()  # spares an import of vLLM for each model
 if not importlib.util.find_spec("torchvision"):
     _without_pixtral()

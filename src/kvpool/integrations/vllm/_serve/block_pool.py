@@ -1,9 +1,9 @@
 """What vLLM's scheduler and connectors use of its own block pool."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from kvpool import Blocks, DoubleReleaseError, Pin, _internal
+from kvpool import Blocks, DoubleReleaseError, Pin, UseAfterReleaseError, _internal
 from kvpool.integrations._engine.books import Books
 from kvpool.integrations.vllm._serve.block_tables import Block
 from kvpool.integrations.vllm._serve.pins import Pins
@@ -11,16 +11,13 @@ from kvpool.integrations.vllm._serve.pins import Pins
 
 @dataclasses.dataclass(slots=True)
 class _Cover:
-    pin: Pin
-    blocks: int  # that the connector still holds
+    pin: Pin | None  # None in log mode, for a hold that came too late
+    since: int  # a call site
+    holds: int = 0
 
 
-@dataclasses.dataclass(slots=True)
-class _Hold:
-    cover: _Cover | None
-    since: int  # a call site, as is the next
-    count: int = 0
-    ended: int = 0
+def _named(ids: Collection[int]) -> str:
+    return f"block {min(ids)}" + (f" and {len(ids) - 1} more" if len(ids) > 1 else "")
 
 
 class _ById:
@@ -36,24 +33,31 @@ class BlockPool:
 
     def __init__(self, books: Books, blocks: Blocks, pins: Pins) -> None:
         self._books, self._blocks, self._pins = books, blocks, pins
-        self._holds: dict[int, _Hold] = {}  # each block's latest, also once it has ended
+        self._holds: dict[int, list[_Cover]] = {}  # by block, the oldest first
+        self._ended: dict[int, tuple[int, int]] = {}  # where its last one began and ended
 
     def get_num_free_blocks(self) -> int:
         return self._blocks.available
 
     def touch(self, blocks: Iterable[Block]) -> None:
+        """A block that is held already gets a new pin too. Otherwise stores that overlap on a
+        shared prefix would keep all of the first one's request for ever."""
         site, holds = _internal.here(self._books.ledger), self._holds
         ids = [block.block_id for block in blocks if block.block_id]
-        new = {id: _Hold(None, site) for id in ids if id not in holds or not holds[id].count}
-        # Some also name blocks that a window has given up, which they do not read.
-        for lease, its in _internal.leases_with(self._blocks, list(new)):
+        covers = {id: holds[id][-1] for id in ids if id in holds}
+        leased = _internal.leases_with(self._blocks, ids)
+        if late := set(ids).difference(covers, *(its for _, its in leased)):
+            headline = f"a connector has asked to hold {_named(late)}, which no request has"
+            story = [("held", site)]
+            with self._books.surviving():
+                _internal.violate(self._books.ledger, UseAfterReleaseError, headline, None, story)
+            covers |= dict.fromkeys(late, _Cover(None, site))
+        for lease, its in leased:
             label = f"a connector's hold on blocks of {lease.owner.id}"
-            cover = _Cover(self._books.hold([lease], label), len(its))
-            for id in its:
-                new[id].cover = cover
-        holds.update(new)
+            covers |= dict.fromkeys(its, _Cover(self._books.hold([lease], label), site))
         for id in ids:
-            holds[id].count += 1
+            covers[id].holds += 1
+            holds.setdefault(id, []).append(covers[id])
 
     def free_blocks(self, ordered_blocks: Iterable[Block | Pin]) -> None:
         """The scheduler gives back the pins that it was handed in place of blocks."""
@@ -61,24 +65,26 @@ class BlockPool:
         for block in ordered_blocks:
             if isinstance(block, Pin):
                 self._pins.release([block])
-            elif (hold := self._holds.get(block.block_id)) and hold.count:
-                self._let_go(hold, site)
+            elif block.block_id in self._holds:
+                self._let_go(block.block_id, site)
             elif block.block_id:
                 wrong.append(block.block_id)
         if wrong:
             self._report(wrong, site)
 
-    def _let_go(self, hold: _Hold, site: int) -> None:
-        hold.count, hold.ended = hold.count - 1, site
-        if not hold.count and (cover := hold.cover):
-            hold.cover, cover.blocks = None, cover.blocks - 1
-            if not cover.blocks:
-                self._pins.release([cover.pin])
+    def _let_go(self, id: int, site: int) -> None:
+        """A free does not say which hold it ends, and any of them keeps the block."""
+        cover = self._holds[id].pop(0)
+        if not self._holds[id]:
+            del self._holds[id]
+            self._ended[id] = cover.since, site
+        cover.holds -= 1
+        if not cover.holds and cover.pin:
+            self._pins.release([cover.pin])
 
     def _report(self, ids: list[int], site: int) -> None:
-        others = f" and {len(ids) - 1} more" if ids[1:] else ""
-        headline = f"a connector has freed block {ids[0]}{others}, which it did not hold"
+        headline = f"a connector has freed {_named(ids)}, which it did not hold"
         story = [("released", site)]
-        if hold := self._holds.get(ids[0]):
-            story = [("held", hold.since), ("first released", hold.ended), ("released again", site)]
+        if last := self._ended.get(min(ids)):
+            story = [("held", last[0]), ("first released", last[1]), ("released again", site)]
         _internal.violate(self._books.ledger, DoubleReleaseError, headline, None, story)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvpool.integrations.vllm import _contract, _settings, _vllm
-from kvpool.integrations.vllm._serve.groups import CHUNKED, KINDS, STATE
+from kvpool.integrations.vllm._serve.groups import CHUNKED, KINDS, RING, STATE
 
 
 def refusal(reason: str) -> RuntimeError:
@@ -88,19 +88,46 @@ def require_connector(connector: Any, *, beside_a_host_tier: bool) -> None:
     may hold and free."""
     if connector is None:
         return
-    cls = type(connector)
-    if cls.__name__ == "MultiConnector":
+    cls, base = type(connector), _vllm.KVConnectorBase_V1
+    theirs: Any = next(c for c in cls.__mro__ if _package(c) == "vllm" and issubclass(c, base))
+    name = theirs.__name__
+    if cls is theirs and name == "MultiConnector":
         for each in connector._connectors:
             require_connector(each, beside_a_host_tier=beside_a_host_tier)
         return
-    theirs = next(base for base in cls.__mro__ if base.__module__.startswith("vllm."))
     if cls.bind_kv_cache_manager is not theirs.bind_kv_cache_manager:
         raise refusal(f"{cls.__name__} works on vLLM's own cache manager, not only on block ids")
-    is_foreign = theirs is _vllm.KVConnectorBase_V1 and not cls.__module__.startswith("lmcache.")
-    if not is_foreign and theirs.__name__ not in _contract.CONNECTORS:
+    if (
+        (theirs is not base and name not in _contract.CONNECTORS)
+        or (cls is not theirs and name in _contract.CONNECTOR_OPTIONS)
+        or any(_package(each) in _contract.REFUSED_PACKAGES for each in cls.__mro__)
+    ):
         raise refusal(f"{cls.__name__} has not been run on kvpool's books")
-    if theirs.__name__ == "OffloadingConnector":
+    if name in _contract.CONNECTOR_OPTIONS:
+        served = _contract.CONNECTOR_OPTIONS[name].split()
+        for option, value in connector._kv_transfer_config.kv_connector_extra_config.items():
+            if option not in served and f"{option}={value}" not in served:
+                raise refusal(f"{name} has not been run on kvpool's books with {option}={value}")
+    if name == "OffloadingConnector":
         if beside_a_host_tier:
             raise ValueError("kvpool: host_memory takes the place of vLLM's offloading: give one")
-        if connector._bounding_group_ids:
-            raise refusal("OffloadingConnector leaves out some of this model's cache groups")
+        _require_whole_states(connector._kv_cache_config.kv_cache_groups)
+    if name == "MooncakeStoreConnector" and connector.connector_scheduler.enable_partial_hash_hits:
+        raise refusal(f"{name} would store and hit inside this model's state blocks")
+
+
+def _require_whole_states(groups: list[Any]) -> None:
+    """OffloadingConnector can end a hit on a block of any group, and then loads the state of a
+    later token, or no ring."""
+    ends = [group.block_size for group in groups if group.prefix_cacheable]
+    for group in groups:
+        kind = KINDS[group.manager_cls]
+        if kind in (STATE, RING) and any(end % group.block_size for end in ends):
+            raise ValueError(
+                f"kvpool: OffloadingConnector can end a hit inside a {kind}'s block of "
+                f"{group.block_size} tokens, which gives wrong tokens: use host_memory in its place"
+            )
+
+
+def _package(cls: type) -> str:
+    return cls.__module__.partition(".")[0]

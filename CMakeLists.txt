@@ -31,6 +31,8 @@ file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*/*.cpp)
 add_library(kvpool_core STATIC ${core_sources})
 target_include_directories(kvpool_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc>)
 target_compile_features(kvpool_core PUBLIC cxx_std_20)
+# Eviction must decide alike on every machine, and some would fuse a product with a sum.
+target_compile_options(kvpool_core PUBLIC -ffp-contract=off)
 
 find_package(Threads REQUIRED)
 file(GLOB backend_sources CONFIGURE_DEPENDS csrc/backends/*.cpp csrc/strict/*.cpp csrc/runtime/*.cpp)

@@ -8,7 +8,7 @@ BUILD := --quiet --no-build-isolation --no-deps --config-settings=build-dir=buil
   --config-settings=cmake.define.KVPOOL_BENCH=ON
 CXX_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cpp' '*.cu')
 
-.PHONY: setup demo test test-strict test-cpp test-engines test-vllm test-vllm-whole test-vllm-scheduler test-sglang test-vllm-nixl test-vllm-mooncake test-vllm-upstream vllm-contract soak-sglang test-packaging test-transformers-oldest lint format bench bench-vllm bench-vllm-chats bench-kernels engines engines-wheel gpu-check clean
+.PHONY: setup demo test test-strict test-cpp test-engines test-vllm test-vllm-whole test-vllm-scheduler test-sglang test-vllm-nixl test-vllm-mooncake test-vllm-upstream vllm-contract soak-sglang test-packaging test-transformers-oldest lint format bench bench-vllm bench-vllm-chats bench-hits bench-kernels engines engines-wheel gpu-check clean
 
 setup: $(VENV)/.built
 
@@ -131,6 +131,10 @@ bench-vllm: engines-wheel
 # `vllm serve` with a real model, stock and with a host tier.
 bench-vllm-chats: engines-wheel $(VENV)/.model
 	OMP_NUM_THREADS=$(shell nproc) tools/engines/python vllm -m bench.vllm_chats
+
+# Hits against memory, for each eviction policy.
+bench-hits: setup
+	$(BIN)/python -m bench.hits --traces "$(TRACES)"
 
 bench-kernels: setup
 	$(BIN)/python -m pytest bench --benchmark-quiet

@@ -33,10 +33,12 @@ class Work(NamedTuple):
     longer: int = 1  # answers
 
 
-STATES = [shapes.full(128), *[shapes.state(128)] * 3]  # as Qwen 3.5
+WIDTH = 4096  # bytes of a token in a layer. OffloadingConnector would pad much smaller blocks.
+FULL = shapes.full(width=WIDTH)
+STATES = [shapes.full(128, width=WIDTH), *[shapes.state(128)] * 3]  # as Qwen 3.5
 WORK = {
-    "attention": Work([shapes.full()]),
-    "windows": Work([shapes.full(), *[shapes.window(1024 // SHRINK)] * 5]),  # as Gemma 3
+    "attention": Work([FULL]),
+    "windows": Work([FULL, *[shapes.window(1024 // SHRINK)] * 5]),  # as Gemma 3
     "states": Work(STATES),
     "states, long answers": Work(STATES, requests=250, longer=8),
 }
@@ -60,8 +62,7 @@ def finished_at_once(meta: Any) -> KVConnectorOutput | None:
     if meta is None:
         return None
     if hasattr(meta, "store_jobs"):
-        jobs = dict.fromkeys([*meta.load_jobs, *meta.store_jobs], 1)
-        done: Any = OffloadingWorkerMetadata(jobs, ready_ranks={0})
+        done: Any = OffloadingWorkerMetadata(dict.fromkeys([*meta.load_jobs, *meta.store_jobs], 1))
         arrived = {job.req_id for job in meta.load_jobs.values() if not job.sync}
     else:
         stored = meta.store_event >= 0

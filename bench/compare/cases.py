@@ -25,6 +25,7 @@ TITLES = {
     "hit_from_list": f"prefix hit, {PREFIX} tokens, list",
     "hit_from_array": f"prefix hit, {PREFIX} tokens, array",
     "miss_insert_evict": f"prefix miss, insert, evict, {PREFIX} tokens",
+    "mixed_requests": "hits and misses, while eviction learns",
     "insert_page": "insert one more page",
     "slowest_prefix": "slowest request among 100,000 prefixes",
     "slowest_salt": "slowest request among 100,000 salts",
@@ -74,6 +75,7 @@ def all_cases(base: Case, page_sizes: list[int], log_pools: list[int]) -> Iterat
     yield from _with_workers(books, base.shape)
     for work in ("slowest_prefix", "slowest_salt"):
         yield replace(books, work=work, pages=1 << 19)
+    yield replace(books, work="mixed_requests", pages=1 << 14)
     yield replace(books, work="state_slot", page_size=1, pages=256)
     yield replace(books, work="store_holes", page_size=1, pages=50_000)
     yield replace(books, work="store_age", requests=base.requests)

@@ -68,6 +68,9 @@ def _targets() -> Iterator[_Target]:
     yield _Target("whole trace", "whole_trace", "vLLM", VLLM, None)
     for title, work, against, ratio in (
         ("alloc, ids and release, 16384 tokens", "read_ids", "itself, without the ids", 4),
+        ("prefix hit, from an array", "hit_from_array", "itself, by LRU", 1.5),
+        ("prefix miss, insert, evict", "miss_insert_evict", "itself, by LRU", 1.5),
+        ("hits and misses, while eviction learns", "mixed_requests", "itself, by LRU", 1.5),
         ("changing batch", "changing_batch", "itself, unchanged", 1.5),
         ("insert a page of a million tokens", "insert_page", "itself, of 10,000", 2),
         ("a backup among 50,000 holes", "store_holes", "itself, among 500", 2),

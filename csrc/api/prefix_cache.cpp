@@ -8,6 +8,7 @@ static_assert(int(Windows::last) == int(core::Windows::last) &&
               int(Windows::none) == int(core::Windows::none));
 static_assert(int(CacheEvent::Kind::removed) == int(core::CacheEvent::Kind::removed) &&
               int(CacheEvent::Kind::cleared) == int(core::CacheEvent::Kind::cleared));
+static_assert(int(Eviction::lru) == int(core::Eviction::lru));
 static_assert(int(CacheEvent::Tier::host) == int(core::Tier::host));
 
 CacheState::~CacheState() {
@@ -25,7 +26,8 @@ PrefixCache::PrefixCache(const std::vector<Pool>& pools, const CacheOptions& opt
       .events = options.events,
       .page_size = core::within("page_size", options.page_size, 0, core::kMaxUnits),
       .lend_checkpoints = options.lend_checkpoints,
-      .replace_idle = options.replace_idle};
+      .replace_idle = options.replace_idle,
+      .eviction = core::Eviction(options.eviction)};
   state_->ledger->locked([&] { state_->cache.emplace(records, wanted); });
 }
 

@@ -35,14 +35,25 @@ std::vector<core::UnitPool*> to_pools(nb::handle objects) {
   return pools;
 }
 
+core::Eviction to_eviction(nb::handle eviction) {
+  std::string name = to_text(eviction, "eviction");
+  if (name == "adaptive") return core::Eviction::adaptive;
+  if (name == "lru") return core::Eviction::lru;
+  core::bad_argument(R"(eviction must be "adaptive" or "lru", got )", core::quoted(name));
+}
+
 void init(nb::pointer_and_handle<CacheHandle> self, nb::args objects, nb::handle host, bool events,
-          nb::handle page_size, bool lend_checkpoints, bool replace_idle) {
+          nb::handle page_size, bool lend_checkpoints, bool replace_idle, nb::handle eviction) {
   std::vector<core::UnitPool*> pools = to_pools(objects);
   PoolHandle* store = nullptr;
   if (!host.is_none() && (!nb::try_cast(host, store) || store->pool->kind != core::Kind::backup))
     wrong_type("host", "a BackupStore or None", host);
-  core::CacheOptions options{store ? static_cast<core::Store*>(store->pool) : nullptr, events, 0,
-                             lend_checkpoints, replace_idle};
+  core::CacheOptions options{store ? static_cast<core::Store*>(store->pool) : nullptr,
+                             events,
+                             0,
+                             lend_checkpoints,
+                             replace_idle,
+                             to_eviction(eviction)};
   if (!page_size.is_none())
     options.page_size =
         core::within("page_size", to_int(page_size, "page_size"), 1, core::kMaxUnits);
@@ -209,7 +220,8 @@ void bind_prefix_cache(nb::module_& module) {
       .def(
           "__init__", init, "pools"_a, "host"_a = nb::none(), "events"_a = false,
           "page_size"_a = nb::none(), "lend_checkpoints"_a = false, "replace_idle"_a = false,
-          "def __init__(self, *pools: kvpool.KVPool | kvpool.StatePool | BlockKVPool | BlockStatePool, host: BackupStore | None = None, events: bool = False, page_size: int | None = None, lend_checkpoints: bool = False, replace_idle: bool = False) -> None"_sig)
+          "eviction"_any = "adaptive",
+          "def __init__(self, *pools: kvpool.KVPool | kvpool.StatePool | BlockKVPool | BlockStatePool, host: BackupStore | None = None, events: bool = False, page_size: int | None = None, lend_checkpoints: bool = False, replace_idle: bool = False, eviction: Literal['adaptive', 'lru'] = 'adaptive') -> None"_sig)
       .def("take_events", take_events, "def take_events(self) -> list[CacheEvent]"_sig,
            "What was stored and removed since the last call, in order.")
       .def("match", match, "owner"_any, "token_ids"_any, nb::kw_only(), "salt"_a = nb::none(),

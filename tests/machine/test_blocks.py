@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 )
 from machine.base import pick, picks
 from machine.test_machine import SETTINGS
-from rigs.sharing import hashes
+from rigs.sharing import hashes, teach
 from rigs.workers import Workers
 
 import kvpool
@@ -80,8 +80,9 @@ class Groups(RuleBasedStateMachine):
             {"lend_checkpoints": st.booleans(), "replace_idle": st.booleans()}
         ),
         strict=st.booleans(),
+        has_learned=st.booleans(),
     )
-    def start(self, names, states, count, on_host, options, strict):
+    def start(self, names, states, count, on_host, options, strict, has_learned):
         self.ledger, self.lends, self.number = kvpool.Ledger(), options["lend_checkpoints"], 0
         self.blocks = kvpool.Blocks(self.ledger, count)
         kv = [self.blocks.kv_pool(name, **GROUPS[name]) for name in names]
@@ -90,6 +91,8 @@ class Groups(RuleBasedStateMachine):
         self.cache = kvpool.PrefixCache(
             *kv, *self.states, page_size=PAGE, host=self.host, **options
         )
+        if has_learned:
+            teach(self.ledger, self.cache)
         self.workers = Workers(self.blocks, self.host, count=2, device=self.device, strict=strict)
 
     def at_rest(self):

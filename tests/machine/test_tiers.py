@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 from machine.base import pick, picks
 from machine.test_machine import SETTINGS
 from rigs.pools import overwrite
-from rigs.sharing import PAGE, Rig, Router, holds, run
+from rigs.sharing import PAGE, Rig, Router, holds, run, teach
 
 import kvpool
 
@@ -115,9 +115,12 @@ class Tiers(RuleBasedStateMachine):
             ["full", "window", "full window", "full state", "full full window state"]
         ),
         host_bytes=st.sampled_from([100, 333, 700, 2000]),
+        has_learned=st.booleans(),
     )
-    def start(self, strict, mix, host_bytes):
+    def start(self, strict, mix, host_bytes, has_learned):
         self.ranks = [Rank(self.device, strict, mix, host_bytes) for _ in range(2)]
+        for rank in self.ranks if has_learned else ():
+            teach(rank.ledger, rank.cache)
         self.router = Router(self.ranks[0].cache)
 
     def each(self, call, *arguments):
@@ -180,7 +183,7 @@ class Tiers(RuleBasedStateMachine):
             probe = first.cache.probe(ids, salt=text[0])
             assert probe.known == max(told)
             assert not first.is_plain or probe.tokens - probe.on_host == told[0]
-        if first.is_plain:
+        if first.is_plain and not first.saved and not first.pins:  # backups hold what they refer to
             assert first.store.usage().cached == 64 * len(self.router.pages["host"])
 
     def teardown(self):

@@ -60,6 +60,19 @@ def holds(lease, token_ids):
     return read(lease, start) == hashes(token_ids)[start:]
 
 
+def teach(ledger, cache, page=PAGE):
+    """Gives a cache the evidence to leave LRU, and then empties it. No byte is written."""
+    for number in range(300):
+        token_ids = [-number if number % 2 else -1] * page
+        with ledger.owner("teacher") as teacher:
+            leases = cache.match(teacher, [*token_ids, 0])
+            seqs = [lease for lease in leases if isinstance(lease, kvpool.KVLease)]
+            ledger.extend(seqs, page - leases[0].tokens)
+            ledger.commit(seqs, page - leases[0].committed)
+            cache.insert(seqs, token_ids)
+    cache.clear()
+
+
 class Rig(Pools):
     def __init__(self, device):
         self.ledger, self.device, self.pools, self.owners = kvpool.Ledger(), device, [], []

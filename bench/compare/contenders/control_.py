@@ -20,6 +20,18 @@ def changing_batch(case: Case) -> Work:
     return kvpool_.changing_batch(case, changes=False)
 
 
+def hit_from_array(case: Case) -> Work:
+    return kvpool_cache.hit_from_array(case, "lru")
+
+
+def miss_insert_evict(case: Case) -> Work:
+    return kvpool_cache.miss_insert_evict(case, "lru")
+
+
+def mixed_requests(case: Case) -> Work:
+    return kvpool_cache.mixed_requests(case, "lru")
+
+
 def insert_page(case: Case) -> Work:
     return kvpool_cache.insert_page(replace(case, tokens=10_000))
 

@@ -1,8 +1,10 @@
 """kvpool's prefix cache."""
 
 import itertools
+import random
 from dataclasses import replace
 from time import perf_counter_ns, thread_time_ns
+from typing import Literal
 
 import kvpool_floor
 import numpy as np
@@ -19,16 +21,18 @@ __all__ = [
     "host_hit",
     "insert_page",
     "miss_insert_evict",
+    "mixed_requests",
     "slowest_prefix",
     "slowest_salt",
 ]
 
 _PAGES = 2048  # inserted one by one, before the sequence starts again
+Eviction = Literal["adaptive", "lru"]
 
 
-def _hit(case: Case, ids: "list[int] | np.ndarray") -> Work:
+def _hit(case: Case, ids: "list[int] | np.ndarray", eviction: Eviction = "adaptive") -> Work:
     ledger, kv = make_pool(case)
-    cache, owner = kvpool.PrefixCache(kv), ledger.owner("bench")
+    cache, owner = kvpool.PrefixCache(kv, eviction=eviction), ledger.owner("bench")
     seq = kv.alloc(owner, PREFIX)
     seq.commit()
     cache.insert([seq], ids[:PREFIX])
@@ -46,20 +50,20 @@ def hit_from_list(case: Case) -> Work:
     return _hit(case, prompt(1, PREFIX + 1))
 
 
-def hit_from_array(case: Case) -> Work:
-    return _hit(case, np.array(prompt(1, PREFIX + 1)))
+def hit_from_array(case: Case, eviction: Eviction = "adaptive") -> Work:
+    return _hit(case, np.array(prompt(1, PREFIX + 1)), eviction)
 
 
-def miss_insert_evict(case: Case) -> Work:
+def miss_insert_evict(case: Case, eviction: Eviction = "adaptive") -> Work:
     ledger, kv = make_pool(case)
-    cache, owner = kvpool.PrefixCache(kv), ledger.owner("bench")
-    # More prompts than the pool holds, so that each has been evicted when its turn comes again.
-    prompts = itertools.cycle(
-        [np.array(prompt(i)) for i in range(case.pages * case.page_size // PREFIX + 2)]
-    )
+    cache, owner = kvpool.PrefixCache(kv, eviction=eviction), ledger.owner("bench")
+    # More prompts than the pool holds. None comes twice, or the policy would learn to keep some.
+    arrays = [np.array(prompt(i)) for i in range(case.pages * case.page_size // PREFIX + 2)]
+    prompts = zip(itertools.count(), itertools.cycle([(ids, memoryview(ids)) for ids in arrays]))
 
     def loop(turns: Turns) -> None:
-        for _, ids in zip(turns, prompts, strict=False):
+        for _, (number, (ids, view)) in zip(turns, prompts, strict=False):
+            view[0] = number
             seqs = cache.match(owner, ids)
             seqs[0].extend(PREFIX)
             seqs[0].commit()
@@ -80,6 +84,32 @@ def _leave(
     seq.commit()
     cache.insert(seq, ids)
     seq.release()
+
+
+def mixed_requests(case: Case, eviction: Eviction = "adaptive") -> Work:
+    """A third are chats that go on, so that the policy has much to learn, and goes on learning."""
+    ledger, kv = make_pool(case)
+    cache, owner = kvpool.PrefixCache(kv, eviction=eviction), ledger.owner("bench")
+    draw, turns = random.Random(0), [(chat, 1) for chat in range(200)]
+    requests = []
+    for number in range(len(turns), 20_000):
+        if number % 3:
+            requests.append((number, draw.randint(1, 8) * PREFIX // 8))
+            continue
+        chat, turn = turns[at := draw.randrange(len(turns))]
+        turns[at] = (chat, turn + 1) if turn < 8 else (number, 1)
+        requests.append((chat, turn * PREFIX // 8))
+    ids, coming = np.array(prompt(1)), itertools.cycle(requests)
+    first_id = memoryview(ids)
+
+    def loop(turns: Turns) -> None:
+        for _, (first, tokens) in zip(turns, coming, strict=False):
+            first_id[0] = first
+            _leave(cache, owner, ids[:tokens])
+
+    work = looped(loop)
+    work.run(5000)
+    return work
 
 
 def insert_page(case: Case) -> Work:

@@ -1,10 +1,9 @@
 #include "core/cache/device_tier.h"
 
 namespace kvpool::core {
-namespace {
 
 // Full attention goes from its leaves. A window or a checkpoint is needed by nothing else.
-bool may_go(const Run& run) {
+bool DeviceTier::may_go(const Run& run) {
   if (run.entry->reach != Reach::all) return true;
   if (run.after) return !run.after->unused();
   return std::ranges::none_of(run.entry->node->children, [&](const auto& edge) {
@@ -12,8 +11,6 @@ bool may_go(const Run& run) {
     return next && next->unused();
   });
 }
-
-}  // namespace
 
 DeviceTier::DeviceTier(const std::vector<UnitPool*>& pools, int64_t page_size)
     : TokenTree(page_size, Tier::device) {
@@ -38,8 +35,22 @@ DeviceTier::~DeviceTier() {
   for (auto [pool, reach, scale] : columns) {
     pool->stock.evictor = nullptr;
     pool->fork_step = 1;
+    pool->idle.order.learn_with(nullptr);
     if (pool->blocks) pool->blocks->on_broken_promise = nullptr;
   }
+}
+
+void DeviceTier::begin_learning() {
+  auto full = std::ranges::find(columns, Reach::all, &Column::reach);
+  if (full == columns.end()) return;
+  counted = full - columns.begin();
+  int64_t units = 0;  // of that stock, for each page
+  for (auto [pool, reach, scale] : columns)
+    units += scale * (reach == Reach::all && &pool->stock == &full->pool->stock);
+  history =
+      std::make_unique<History>(full->pool->stock.capacity / units, page_size, columns.size());
+  for (size_t i = columns.size(); i--;)
+    columns[i].pool->idle.order.learn_with(&history->returns, i);
 }
 
 int64_t DeviceTier::first_needed(size_t column, int64_t pages) const {
@@ -73,10 +84,10 @@ const Run* DeviceTier::last_cached(const Lease& seq, int64_t stop) {
 void DeviceTier::evict(Pool& short_one, int64_t count) {
   Stock& stock = short_one.stock;
   auto has_it = [&](const Column& column) { return &column.pool->stock == &stock; };
-  const IdleRuns& idle = std::ranges::find_if(columns, has_it)->pool->idle;
+  EvictionOrder<Run>& order = std::ranges::find_if(columns, has_it)->pool->idle.order;
   int64_t before = stock.free;
   for (int64_t left; (left = before + count - stock.free) > 0;) {
-    Run& run = idle.order().first(may_go);
+    Run& run = order.first(may_go);
     TokenNode* node = run.entry->node;
     auto [pool, reach, scale] = columns[run.entry->column];
     if (reach == Reach::all) {
@@ -86,10 +97,30 @@ void DeviceTier::evict(Pool& short_one, int64_t count) {
       // A window serves from its last pages, so the first ones go first.
       if (left < run.length) pool->sharing.split(run, run.start + left);
       pool->uncache(run);
+      if (order.has_learned()) node = drop_unserved(node);
     }
     prune(node);
   }
   stock.evicted += stock.free - before;
+}
+
+// Pages are of no use without a window or a checkpoint at or after them. Returns what is left of
+// the way to `node`.
+TokenNode* DeviceTier::drop_unserved(TokenNode* node) {
+  if (!node->children.empty()) return node;
+  int64_t pages = served(Prefix{node, node->to}).pages;
+  while (node->to > pages && node->children.empty()) {
+    int64_t from = std::max(pages, node->from);
+    for (size_t i = 0; i < columns.size(); ++i) {
+      const Run* run = entry_of(*node, i).runs.back();
+      for (; run && run->end() > from * columns[i].scale; run = run->before) {
+        if (!run->unused()) return node;
+      }
+    }
+    node = &cut(*node, from);
+    if (node->to == node->from && node->from) prune(std::exchange(node, node->parent));
+  }
+  return node;
 }
 
 // Its runs are held, so they outlast being dropped from the tree.
@@ -114,7 +145,8 @@ TokenNode* DeviceTier::new_node() const {
   auto node = std::make_unique<DeviceNode>();
   node->entries = std::make_unique<CacheEntry[]>(columns.size());
   for (size_t i = 0; i < columns.size(); ++i)
-    node->entries[i] = {node.get(), nullptr, i, columns[i].reach, {}};
+    node->entries[i] = {
+        node.get(), nullptr, i, columns[i].reach, (i == counted) * columns[i].pool->page_size, {}};
   return node.release();
 }
 
@@ -138,7 +170,9 @@ void DeviceTier::cut_contents(TokenNode& node, int64_t page) {
   for (size_t i = 0; i < columns.size(); ++i) {
     auto [pool, reach, scale] = columns[i];
     for (Run* run; (run = entry_of(node, i).runs.back()) && run->end() > page * scale;) {
-      pool->uncache(run->start < page * scale ? pool->sharing.split(*run, page * scale) : *run);
+      if (run->start < page * scale) run = &pool->sharing.split(*run, page * scale);
+      if (i == counted) history->evicted(node, run->start / scale, run->end() / scale, run->stamp);
+      pool->uncache(*run);
     }
   }
   int64_t& known = static_cast<DeviceNode&>(node).on_host.pages;

@@ -1,7 +1,7 @@
 // The prefix cache's device tier: which of the pools' units hold which tokens.
 #pragma once
 
-#include "core/cache/token_tree.h"
+#include "core/cache/history.h"
 #include "core/pools/unit_pool.h"
 
 namespace kvpool::core {
@@ -55,10 +55,17 @@ class DeviceTier final : public TokenTree, public Evictor {
   // The last run of a sequence that is cached and starts before its unit `stop`, or null.
   static const Run* last_cached(const Lease& seq, int64_t stop);
 
+  // Without full attention no page's tokens tell whether it is of use, and it does not.
+  void begin_learning();
+  // visit.cpp. A request has these ids, of which the tree has `known`.
+  Visit visit(Prefix known, Prefix hit, TokenIds ids, const std::string& salt);
+
+  static bool may_go(const Run& run);
   void evict(Pool& pool, int64_t count) override;
   void evict_all() override { clear(); }
 
   std::vector<Column> columns;
+  size_t counted = SIZE_MAX;  // the column whose tokens the policy counts, if it learns
 
  private:
   // Goes back through each stretch without a gap, for one that holds a whole window.
@@ -75,6 +82,7 @@ class DeviceTier final : public TokenTree, public Evictor {
     return is_whole() ? std::max(pages, least) : least;
   }
 
+  TokenNode* drop_unserved(TokenNode* node);
   // Forgets what a pass was promised to write of a lease.
   void withdraw(const Lease& lease);
 

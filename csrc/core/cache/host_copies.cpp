@@ -12,14 +12,16 @@ HostCopies::~HostCopies() {
 }
 
 void HostCopies::add(Prefix prefix, std::vector<int64_t> wanted, Lease& source, Site site) {
-  if (try_copy(prefix, wanted, source, site)) return;
-  KnownIds ids{prefix.node, prefix.pages * device_.page_size};
+  if (try_copy(prefix, wanted, source.ids.on_host, source, site)) return;
+  KnownIds ids{.place = prefix.node,
+               .in_tree = prefix.pages * device_.page_size,
+               .on_host = source.ids.on_host};
   waiting_.push_back({std::move(ids), prefix.node->root->salt, std::move(wanted), &source, site});
   blocks_->has_waiting_copies = true;
 }
 
-bool HostCopies::try_copy(Prefix prefix, std::span<const int64_t> wanted, const Lease& source,
-                          Site site) {
+bool HostCopies::try_copy(Prefix prefix, std::span<const int64_t> wanted, Visit visit,
+                          const Lease& source, Site site) {
   bool may_wait = blocks_ && blocks_->awaited_in == blocks_->step;
   std::vector<int64_t> from(wanted.size());
   for (size_t i = 0; i < from.size(); ++i) {
@@ -32,7 +34,7 @@ bool HostCopies::try_copy(Prefix prefix, std::span<const int64_t> wanted, const 
       from[i] = std::max(run->start, wanted[i]);
     }
   }
-  host_.mirror(prefix, std::move(from), source, site);
+  host_.mirror(prefix, std::move(from), visit, source, site);
   return true;
 }
 
@@ -43,7 +45,8 @@ void HostCopies::resume() {
     Prefix prefix = node->is_removed
                         ? device_.walk(device_.root(copy.salt), {all_of(copy.ids)}, pages)
                         : Prefix{node}.first(pages);
-    return !prefix.pages || try_copy(prefix, copy.wanted, *copy.source, copy.site);
+    return !prefix.pages ||
+           try_copy(prefix, copy.wanted, copy.ids.on_host, *copy.source, copy.site);
   });
   blocks_->has_waiting_copies = !waiting_.empty();
 }

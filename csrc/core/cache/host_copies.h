@@ -25,7 +25,8 @@ class HostCopies {
     Site site;
   };
 
-  bool try_copy(Prefix prefix, std::span<const int64_t> wanted, const Lease& source, Site site);
+  bool try_copy(Prefix prefix, std::span<const int64_t> wanted, Visit visit, const Lease& source,
+                Site site);
   void resume();
 
   DeviceTier& device_;

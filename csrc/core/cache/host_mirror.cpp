@@ -21,7 +21,8 @@ TokenIds ids_of(const TokenNode& node, int64_t page_size) {
 
 }  // namespace
 
-void HostTier::mirror(Prefix on_device, std::vector<int64_t> from, const Lease& source, Site site) {
+void HostTier::mirror(Prefix on_device, std::vector<int64_t> from, Visit visit, const Lease& source,
+                      Site site) {
   // What it has of the prefix is touched first, and so outlasts the eviction that makes room.
   Prefix known = end_node_at(locate(on_device));
   int64_t room, pages, bytes;
@@ -49,16 +50,16 @@ void HostTier::mirror(Prefix on_device, std::vector<int64_t> from, const Lease& 
   if (bytes && keep_what_is_held(most - store.stock.free)) plan();
   if (!pages) return;
 
-  Prefix prefix = grow_along(known, on_device.first(pages));
+  Prefix prefix = grow_along(known, on_device.first(pages), visit);
   filling_ = prefix.node;
   make_room(bytes, most);
   filling_ = nullptr;
   try {
     for (size_t i = 0; i < from.size(); ++i) {
       if (is_full(i))
-        fill({i, units(i, known.pages), units(i, pages)}, prefix, on_device, source, site);
+        fill({i, units(i, known.pages), units(i, pages)}, prefix, on_device, visit, source, site);
     }
-    for (Gap gap : gaps) fill(gap, prefix, on_device, source, site);
+    for (Gap gap : gaps) fill(gap, prefix, on_device, visit, source, site);
   } catch (const std::exception&) {
     // The insert has happened, so this is only a copy that the host lacks. Whatever is wrong with
     // the memory also fails the next call that cannot do without it.
@@ -84,7 +85,7 @@ void HostTier::make_room(int64_t bytes, int64_t most) {
     evict(store, std::min(bytes, most - store.stock.free));
 }
 
-// As much of a prefix of the device's as this tier knows. The walk starts where the last one ended.
+// The walk starts where the last one ended.
 Prefix HostTier::locate(Prefix on_device) const {
   Prefix at = root(on_device.node->root->salt);
   for (const TokenNode* node = on_device.node; node; node = node->parent) {
@@ -100,10 +101,14 @@ Prefix HostTier::locate(Prefix on_device) const {
   return at;
 }
 
-Prefix HostTier::grow_along(Prefix known, Prefix on_device) {
-  for (const TokenNode* node : nodes_from(on_device, known.pages))
+// A node has one piece of full attention, and so one kind.
+Prefix HostTier::grow_along(Prefix known, Prefix on_device, Visit visit) {
+  bool apart = history && known.pages &&
+               !may_join(pieces_of(*known.node, device_.counted).front().stamp.visit, visit);
+  for (const TokenNode* node : nodes_from(on_device, known.pages)) {
     known = grow(known, ids_of(*node, page_size), std::min(node->to, on_device.pages),
-                 node->root->salt);
+                 node->root->salt, std::exchange(apart, false));
+  }
   return known;
 }
 
@@ -120,7 +125,8 @@ int64_t HostTier::find_gaps(Prefix prefix, size_t column, int64_t from, std::vec
   return bytes;
 }
 
-void HostTier::fill(Gap gap, Prefix prefix, Prefix on_device, const Lease& source, Site site) {
+void HostTier::fill(Gap gap, Prefix prefix, Prefix on_device, Visit visit, const Lease& source,
+                    Site site) {
   UnitPool& pool = *device_.columns[gap.column].pool;
   for (int64_t to = gap.to, from; to > gap.from; to = from) {
     int64_t pages = pages_for(gap.column, to);
@@ -157,8 +163,11 @@ void HostTier::fill(Gap gap, Prefix prefix, Prefix on_device, const Lease& sourc
     Pieces& pieces = node.pieces[gap.column];
     auto at = pieces.end();
     while (at != pieces.begin() && std::prev(at)->from > from) --at;
-    if (!is_full(gap.column) || pieces.empty())
-      order_.enter(*pieces.insert(at, {&node, gap.column, from, from, {}}));
+    if (!is_full(gap.column) || pieces.empty()) {
+      pieces.insert(at, {&node, gap.column, from, from, {}});
+    } else {
+      order_.leave(pieces.back());
+    }
     Piece& piece = *std::prev(at);
     for (Extent extent : extents) {
       if (!piece.extents.empty() &&
@@ -168,7 +177,8 @@ void HostTier::fill(Gap gap, Prefix prefix, Prefix on_device, const Lease& sourc
         piece.extents.push_back(extent);
       }
     }
-    piece.to = to, piece.copy = copy, piece.round = round_;
+    piece.to = to, piece.copy = copy, piece.stamp.visit = visit;
+    enter(piece);
   }
 }
 

@@ -32,6 +32,12 @@ HostTier::~HostTier() {
   store.lender = nullptr;
 }
 
+void HostTier::begin_learning() {
+  if (!device_.history) return;
+  history = std::make_unique<History>(store.stock.capacity / page_bytes_, page_size, 1);
+  order_.learn_with(&history->returns);
+}
+
 Prefix HostTier::served(Prefix prefix) const {
   return device_.served(prefix, [this](size_t column, Prefix hit, auto visit) {
     each_piece(hit, column, 0, [&](const Piece& piece) { return visit(piece.from, piece.to); });
@@ -58,14 +64,24 @@ void HostTier::touch_held(const Lease& seq) {
   if (held.pages) touch_in_place(held);
 }
 
-// A prefix is in use for as long as a lease holds it. So before this many bytes would reach into
-// what was used in this round, a new one begins, in which all such prefixes count as used.
+// A prefix is in use for as long as a lease holds it. What was used in this round goes last, and a
+// new one begins with all such prefixes. By recency, that is due when this many bytes would reach
+// into the round. A policy that has learned may want the newest first, so its rounds are short.
 bool HostTier::keep_what_is_held(int64_t bytes) {
-  auto at = order_.begin();
-  for (; bytes > 0 && at != order_.end() && (*at).round != round_; ++at)
-    bytes -= ((*at).to - (*at).from) * unit_bytes((*at).column);
-  if (bytes <= 0 || at == order_.end()) return false;
-  ++round_;
+  constexpr int64_t kRoundsInCapacity = 64;
+  if (bytes <= 0) return false;
+  bool is_due = false;
+  if (order_.has_learned()) {
+    is_due = store.bytes_in + bytes - bytes_at_round_ > store.stock.capacity / kRoundsInCapacity;
+  } else {
+    order_.each([&](const Piece& piece) {
+      is_due = piece.stamp.serial > round_;
+      return !is_due && (bytes -= (piece.to - piece.from) * unit_bytes(piece.column)) > 0;
+    });
+  }
+  if (!is_due) return false;
+  round_ = order_.serial();
+  bytes_at_round_ = store.bytes_in;
   for (const Owner& owner : ledger_.owners()) {
     for (const Lease& lease : owner.leases) {
       if (lease.pool == leading_) touch_held(lease);
@@ -145,8 +161,8 @@ void HostTier::evict(Pool&, int64_t bytes) {
   if (!filling_) keep_what_is_held(bytes);
   int64_t before = store.stock.free;
   for (int64_t left; (left = before + bytes - store.stock.free) > 0;) {
-    Piece& piece = order_.first([this](const Piece& it) { return may_go(it); });
-    Node* node = piece.node;
+    Piece& piece = order_.first([this](const Piece& it) { return may_go(it); }, round_);
+    TokenNode* node = piece.node;
     if (size_t column = piece.column; is_full(column)) {
       int64_t pages = (left + page_bytes_ - 1) / page_bytes_;
       remove_below(*node);
@@ -155,10 +171,23 @@ void HostTier::evict(Pool&, int64_t bytes) {
       // A window serves from its last pages.
       int64_t count = (left + unit_bytes(column) - 1) / unit_bytes(column);
       drop(piece, piece.from, std::min(piece.from + count, piece.to));
+      if (order_.has_learned()) node = drop_unserved(node);
     }
     prune(node);
   }
   store.stock.evicted += store.stock.free - before;
+}
+
+// As the device's.
+TokenNode* HostTier::drop_unserved(TokenNode* node) {
+  if (!node->children.empty()) return node;
+  int64_t pages = served({node, node->to}).pages;
+  while (node->to > pages && node->children.empty() && node != filling_ &&
+         pieces_of(*node, device_.counted).front().stamp.serial <= round_) {
+    cut(*node, std::max(pages, node->from));
+    if (node->to == node->from && node->from) prune(std::exchange(node, node->parent));
+  }
+  return node;
 }
 
 std::vector<Extent> HostTier::extents_of(const Piece& piece, int64_t from, int64_t to) const {
@@ -190,6 +219,8 @@ void HostTier::drop(Piece& piece, int64_t from, int64_t to) {
   piece.from = first, piece.to = last;
   if (first < last) return;
   order_.leave(piece);
+  if (Pieces& above = pieces_of(*piece.node->parent, piece.column); !above.empty())
+    order_.reconsider(above.back());
   Pieces& pieces = piece.node->pieces[piece.column];
   pieces.erase(&piece == &pieces.back()
                    ? std::prev(pieces.end())
@@ -208,9 +239,8 @@ void HostTier::split_contents(TokenNode& head, TokenNode& tail) {
     int64_t end = units(i, head.to);
     while (!from.empty() && from.front().from < end) {
       if (Piece& rest = from.front(); rest.to > end) {
-        to.push_back(
-            {nullptr, i, rest.from, end, extents_of(rest, rest.from, end), rest.copy, rest.round});
-        is_full(i) ? order_.enter_after(rest, to.back()) : order_.enter_before(rest, to.back());
+        to.push_back({nullptr, i, rest.from, end, extents_of(rest, rest.from, end), rest.copy});
+        order_.enter_beside(rest, to.back(), tokens_in(to.back()), /*before=*/!is_full(i));
         rest.extents = extents_of(rest, end, rest.to);
         rest.from = end;
       } else {
@@ -223,8 +253,12 @@ void HostTier::split_contents(TokenNode& head, TokenNode& tail) {
 
 void HostTier::cut_contents(TokenNode& node, int64_t page) {
   for (size_t i = 0; i < device_.columns.size(); ++i) {
-    for (Pieces& pieces = pieces_of(node, i); !pieces.empty() && pieces.back().to > units(i, page);)
-      drop(pieces.back(), std::max(pieces.back().from, units(i, page)), pieces.back().to);
+    for (Pieces& pieces = pieces_of(node, i);
+         !pieces.empty() && pieces.back().to > units(i, page);) {
+      Piece& piece = pieces.back();
+      if (history && i == device_.counted) history->evicted(node, page, node.to, piece.stamp);
+      drop(piece, std::max(piece.from, units(i, page)), piece.to);
+    }
   }
 }
 

@@ -18,7 +18,13 @@ class HostTier final : public TokenTree, public Evictor, public Lender {
 
   // Copies what the device has of a prefix and this tier lacks, as far as there is room. `from` is
   // the first unit that is wanted of each pool, and `source` is named if the copy is damaged.
-  void mirror(Prefix on_device, std::vector<int64_t> from, const Lease& source, Site site);
+  void mirror(Prefix on_device, std::vector<int64_t> from, Visit visit, const Lease& source,
+              Site site);
+  void begin_learning();
+  // visit.cpp. As the device's. It moves `known` to a node that ends there.
+  Visit visit(Prefix& known, int64_t hit, TokenIds ids, const std::string& salt);
+  // As much of a prefix of the device's as this tier knows.
+  Prefix locate(Prefix on_device) const;
   // The longest part of a prefix that every pool can serve.
   Prefix served(Prefix prefix) const;
   // Makes what a hit needs the most recently used.
@@ -43,8 +49,8 @@ class HostTier final : public TokenTree, public Evictor, public Lender {
     int64_t from, to;
     std::vector<Extent> extents;
     Ticket copy = 0;
-    uint64_t round = 0;                      // in which it was last used
     Piece *prev = nullptr, *next = nullptr;  // in the order of eviction
+    Stamp stamp = {};
   };
   using Pieces = std::list<Piece>;
   struct Node final : TokenNode {
@@ -77,16 +83,24 @@ class HostTier final : public TokenTree, public Evictor, public Lender {
   }
 
   // host_mirror.cpp
-  Prefix locate(Prefix on_device) const;
-  Prefix grow_along(Prefix known, Prefix on_device);
+  Prefix grow_along(Prefix known, Prefix on_device, Visit visit);
   int64_t find_gaps(Prefix prefix, size_t column, int64_t from, std::vector<Gap>& gaps);
   void make_room(int64_t bytes, int64_t most);
-  void fill(Gap gap, Prefix prefix, Prefix on_device, const Lease& source, Site site);
+  void fill(Gap gap, Prefix prefix, Prefix on_device, Visit visit, const Lease& source, Site site);
 
   // host_tier.cpp
   bool may_go(const Piece& piece) const;
   Prefix end_node_at(Prefix prefix);
-  void touch(Piece& piece) { order_.use(piece), piece.round = round_; }
+  int64_t tokens_in(const Piece& piece) const {
+    return piece.column == device_.counted
+               ? (piece.to - piece.from) * device_.columns[piece.column].pool->page_size
+               : 0;
+  }
+  void enter(Piece& piece) {
+    order_.enter(piece, tokens_in(piece), (piece.to - piece.from) * unit_bytes(piece.column));
+  }
+  void touch(Piece& piece) { order_.leave(piece), enter(piece); }
+  TokenNode* drop_unserved(TokenNode* node);
   void touch_in_place(Prefix hit);
   void touch_held(const Lease& seq);
   bool keep_what_is_held(int64_t bytes);
@@ -107,7 +121,9 @@ class HostTier final : public TokenTree, public Evictor, public Lender {
   int64_t page_bytes_ = 0;  // of all the pools with full attention
   EvictionOrder<Piece> order_;
   UnitPool* leading_ = nullptr;  // the pool whose sequences tell which prefixes are in use
+  // A round began after this serial, when so many bytes had come in. Nothing older is in use.
   uint64_t round_ = 0;
+  int64_t bytes_at_round_ = 0;
   const TokenNode* filling_ = nullptr;  // not to be pruned, though it may have nothing yet
 };
 

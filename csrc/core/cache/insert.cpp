@@ -47,6 +47,7 @@ void PrefixCache::insert(const Insertion& insertion, Site site) {
       require_uncached(*leases_[i], i, start.pages, known, pages);
   }
 
+  if (device_.history && pages) visit_late(ids, known, salt);
   Prefix prefix = device_.grow(known, ids, pages, salt);
   for (Lease* lease : leases_) {
     if (lease && lease->ids.forked) tell_forks(*lease, insertion);
@@ -58,7 +59,7 @@ void PrefixCache::insert(const Insertion& insertion, Site site) {
     ledger_.record(lease->serial << 32 ^ pages);
     if (ids.size()) ledger_.settle_salt(*lease, shared_salt(salt));
     if (insertion.before_pass) ledger_.promise(*lease);
-    Adoption how{arrival_of(*lease, insertion.before_pass)};
+    Adoption how{arrival_of(*lease, insertion.before_pass), lease->ids.on_device};
     if (reach == Reach::checkpoint) {
       adopt_checkpoint(*lease, i, prefix, how, site);
       continue;
@@ -74,6 +75,23 @@ void PrefixCache::insert(const Insertion& insertion, Site site) {
   ledger_.record((pages ? prefix.node->serial << 32 ^ known.pages : 0) + int(insertion.windows));
   if (host_ && pages) mirror(insertion, prefix, site);
   device_.prune(prefix.node);
+}
+
+// Sequences from `alloc` have had no match. A checkpoint goes with its sequences.
+void PrefixCache::visit_late(TokenIds ids, Prefix known, const std::string& salt) {
+  KnownIds& first = leases_[device_.counted]->ids;
+  if (!first.on_device.turn) {
+    first.on_device = device_.visit(known, {}, ids, salt);
+    if (host_ && !ids.skipped) {
+      Prefix on_host = host_->walk(host_->root(salt), ids, ids.size() / device_.page_size);
+      first.on_host = host_->visit(on_host, 0, ids, salt);
+    } else {
+      first.on_host = first.on_device;
+    }
+  }
+  for (Lease* lease : leases_) {
+    if (lease) lease->ids.on_device = first.on_device, lease->ids.on_host = first.on_host;
+  }
 }
 
 // Gives the prefix's nodes the pages from `from` on that they lack. Those that they have were just
@@ -117,9 +135,11 @@ void PrefixCache::adopt_range(Lease& seq, CacheEntry& entry, Run* before, int64_
   const PageList& pages = seq.pages();
   Sharing& sharing = units_of(seq).sharing;
   if (before && from == pages.shared() && from > pages.first() && before->end() == from &&
-      before->units().back() == pages[from - 1] && before->holders == 1 && !before->drains) {
+      before->units().back() == pages[from - 1] && before->holders == 1 && !before->drains &&
+      device_.may_join(before->stamp.visit, how.visit)) {
     ledger_.share(seq, to, before);
     if (how.arrival.before_pass) before->arrival.join(how.arrival);
+    before->stamp.visit = how.visit;
     if (how.was_loaded) before->mirrored(from, to);
     return sharing.note(true, *before, to - from);
   }
@@ -132,6 +152,7 @@ void PrefixCache::adopt_range(Lease& seq, CacheEntry& entry, Run* before, int64_
     at = run.end();
     if (run.start < from || run.entry) continue;
     run.entry = &entry;
+    run.stamp.visit = how.visit;
     run.arrival = how.arrival;
     run.mirrored_to = how.was_loaded ? run.end() : 0;
     entry.runs.insert_after(std::exchange(before, &run), run);
@@ -153,6 +174,7 @@ void PrefixCache::adopt_checkpoint(Lease& state, size_t column, Prefix prefix, A
     ledger_.share(state, 1);
     Run& run = pool.sharing.run_at(state.slot());
     run.start = prefix.pages - 1;
+    run.stamp.visit = how.visit;
     run.arrival = how.arrival;
     run.entry = &entry_of(*prefix.node, column);
     run.entry->runs.insert_after(last && last->entry == run.entry ? last : nullptr, run);

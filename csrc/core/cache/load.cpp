@@ -72,11 +72,12 @@ void PrefixCache::recache(std::span<Ref<Lease>> leases, int64_t shared, TokenIds
   }
   Prefix prefix = device_.grow(device_.walk(known, ids, pages), ids, pages, salt);
   for (size_t i = 0; i < leases.size(); ++i) {
-    leases[i]->ids = {prefix.node, pages * device_.page_size};
+    leases[i]->ids.place = prefix.node, leases[i]->ids.in_tree = pages * device_.page_size;
+    Adoption how{.visit = leases[i]->ids.on_device, .was_loaded = true};
     if (device_.columns[i].reach != Reach::checkpoint) {
-      adopt(*leases[i], i, 0, prefix, {.was_loaded = true});
+      adopt(*leases[i], i, 0, prefix, how);
     } else if (lends_checkpoints_) {
-      adopt_checkpoint(*leases[i], i, prefix, {}, site);
+      adopt_checkpoint(*leases[i], i, prefix, how, site);
     }
   }
   device_.prune(prefix.node);

@@ -36,6 +36,12 @@ bool PrefixCache::match(Owner& owner, TokenIds ids, const std::string& salt, int
   }
   if (!ledger_.admission.fits()) return false;
 
+  Visit on_device, on_host;
+  if (device_.history) {
+    int64_t pages = ids.size() / device_.page_size;
+    on_device = device_.visit(device_.walk(found.device.known, ids, pages), loaded ? Prefix() : hit,
+                              ids, salt);
+  }
   out.resize(device_.columns.size());
   Origin origin{ledger_.epoch(), shared_salt(salt)};
   int64_t tokens = (hit.pages + loaded) * device_.page_size;
@@ -53,9 +59,17 @@ bool PrefixCache::match(Owner& owner, TokenIds ids, const std::string& salt, int
     fill_states(grant, out, hit, site);
   }
   grant.keep();
+  // Only now, since it moves the tree's nodes.
+  Prefix known = found.host.known;
+  int64_t used = std::min(known.pages, hit.pages + loaded);
+  if (host_ && host_->history) {
+    known = host_->walk(known, ids, ids.size() / device_.page_size);
+    on_host = host_->visit(known, used, ids, salt);
+  }
+  for (const Ref<Lease>& lease : out)
+    lease->ids.on_device = on_device, lease->ids.on_host = on_host;
   if (loaded) recache(out, found.shared.pages, ids, salt, site);
-  if (host_)
-    host_->touch(found.host.known.first(std::min(found.host.known.pages, hit.pages + loaded)));
+  if (host_) host_->touch(known.first(used));
   ledger_.hits.asked += ids.size();
   ledger_.hits.found += tokens;
   ledger_.hits.on_host += loaded * device_.page_size;

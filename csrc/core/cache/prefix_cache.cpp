@@ -63,6 +63,10 @@ PrefixCache::PrefixCache(const std::vector<UnitPool*>& pools, const CacheOptions
     host_ = std::make_unique<HostTier>(device_, *options.host);
     copies_ = std::make_unique<HostCopies>(device_, *host_);
   }
+  if (options.eviction == Eviction::adaptive) {
+    device_.begin_learning();
+    if (host_) host_->begin_learning();
+  }
   if (options.events) events_ = std::make_unique<CacheEvents>();
   device_.events = events_.get();
   if (host_) host_->events = events_.get();
@@ -110,8 +114,8 @@ void PrefixCache::forget(const std::string& salt) {
   ledger_.begin_epoch();
   TokenNode* root = device_.root(salt).node;
   ledger_.record(root ? root->serial : 0);
-  if (root) device_.clear(*root);
-  if (host_ && (root = host_->root(salt).node)) host_->clear(*root);
+  device_.forget(salt);
+  if (host_) host_->forget(salt);
 }
 
 // A salt need be remembered only while a lease is left that began before it was forgotten.

@@ -31,6 +31,8 @@ struct Insertion {
   }
 };
 
+enum class Eviction : uint8_t { adaptive, lru };
+
 struct CacheOptions {
   Store* host = nullptr;
   bool events = false;
@@ -43,6 +45,8 @@ struct CacheOptions {
   // What is cached and idle gives way to an inserted copy. Or else a request that has computed a
   // prefix again loses its checkpoint, and all its later pages, when the old copy is evicted.
   bool replace_idle = false;
+
+  Eviction eviction = Eviction::adaptive;  // for any pools
 };
 
 // Shares committed pages, and checkpoints of state, by their tokens. Its calls follow the ledger's
@@ -109,8 +113,10 @@ class PrefixCache {
   // insert.cpp
   struct Adoption {
     Arrival arrival = {};
+    Visit visit = {};
     bool was_loaded = false;
   };
+  void visit_late(TokenIds ids, Prefix known, const std::string& salt);
   void require_early_inserts() const;
   void sort_by_pool(const Insertion& insertion, Site site);
   void require_checkpoint(const Lease& state, int64_t tokens, Site site) const;

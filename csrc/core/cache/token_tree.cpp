@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/base/digest.h"
+#include "core/cache/history.h"
 
 namespace kvpool::core {
 namespace {
@@ -35,6 +36,9 @@ TokenNode::~TokenNode() {
     above = std::move(above->kept_parent);
 }
 
+TokenTree::TokenTree(int64_t page_size, Tier tier) : page_size(page_size), tier_(tier) {}
+TokenTree::~TokenTree() = default;
+
 Prefix TokenTree::root(const std::string& salt) const {
   auto found = roots_.find(salt);
   return {found == roots_.end() ? nullptr : found->second};
@@ -53,19 +57,22 @@ Prefix TokenTree::walk(Prefix at, TokenIds ids, int64_t pages) const {
   return at;
 }
 
-Prefix TokenTree::grow(Prefix known, TokenIds ids, int64_t pages, const std::string& salt) {
+Prefix TokenTree::grow(Prefix known, TokenIds ids, int64_t pages, const std::string& salt,
+                       bool apart) {
   if (known.pages == pages) return known;
   TokenNode* node = known.node;
   if (!node) {
     Ref<TokenNode> root = make_node();
     root->salt = salt;
+    if (history) root->sum = history->seed(salt);
     ++(node = roots_[salt] = root.get())->refs;
   }
   TokenNode* parted = known.pages < node->to ? node : nullptr;
   if (parted) node = &split(*node, known.pages);
   // A leaf just gets longer, so that inserting chunk by chunk builds no chain, until moving its ids
   // to a larger buffer would be a pause.
-  bool has_room = node->parent && node->children.empty() && node->tokens.size() < (1 << 15);
+  bool has_room =
+      !apart && node->parent && node->children.empty() && node->tokens.size() < (1 << 15);
   Ref<TokenNode> grown = has_room ? node : make_node();
   // The ids are most of the books, so they get less room to grow into than a vector would give.
   size_t had = grown->tokens.size(), wanted = had + (pages - known.pages) * page_size;
@@ -74,6 +81,7 @@ Prefix TokenTree::grow(Prefix known, TokenIds ids, int64_t pages, const std::str
                        ids.from(pages * page_size));
   grown->to = pages;
   if (grown.get() != node) attach(*grown, *node);
+  if (history) history->grew(*grown, known.pages);
   if (events) hash_from(*grown, known.pages), announce(*grown, known.pages);
   prune(parted);  // the windows that it kept may all lie before the split
   return {grown.get(), pages};
@@ -88,6 +96,16 @@ void TokenTree::clear() {
   CacheEvents* told = std::exchange(events, nullptr);
   while (!roots_.empty()) clear(*roots_.begin()->second);
   if ((events = told)) events->add({CacheEvent::Kind::cleared, tier_});
+  if (history) history->clear();
+}
+
+void TokenTree::forget(const std::string& salt) {
+  if (TokenNode* top = root(salt).node) clear(*top);
+  if (history) history->forget(salt);
+}
+
+bool TokenTree::may_join(Visit earlier, Visit later) const {
+  return earlier == later || !history || !history->returns.has_evidence();
 }
 
 void TokenTree::clear(TokenNode& root) {
@@ -132,6 +150,7 @@ TokenNode& TokenTree::split(TokenNode& tail, int64_t page) {
   auto middle = tail.tokens.begin() + (page - tail.from) * page_size;
   head->tokens.assign(tail.tokens.begin(), middle);
   head->to = page;
+  if (history) history->split(*head, tail);
   tail.tokens = std::vector(middle, tail.tokens.end());
   if (events) {
     head->hashes.assign(tail.hashes.begin(), tail.hashes.begin() + (page - tail.from));
@@ -167,6 +186,7 @@ void TokenTree::truncate(TokenNode& node, int64_t page) {
                  {node.hashes.rbegin(), node.hashes.rbegin() + (node.to - page)}});
     node.hashes.resize(page - node.from);
   }
+  while (!node.marks.empty() && node.marks.back().page > page) node.marks.pop_back();
   node.to = page;
   node.tokens.resize((page - node.from) * page_size);
   if (node.tokens.size() < node.tokens.capacity() / 4) node.tokens.shrink_to_fit();

@@ -33,6 +33,13 @@ struct TokenNode : Place {
   int64_t from = 0, to = 0;                   // its pages of the sequence
   std::vector<int64_t> tokens;
   std::vector<uint64_t> hashes;  // one for each page, while there are events
+  // For the tier's History: its hash where the node starts, and at each mark up to its end.
+  struct Mark {
+    int64_t page;
+    uint64_t sum;
+  };
+  uint64_t sum = 0;
+  std::vector<Mark> marks;
   Children children;
   Children::iterator edge;  // among its parent's
   std::string salt;         // a root's
@@ -78,20 +85,26 @@ struct Prefix {
   }
 };
 
+class History;
+
 class TokenTree {
  public:
-  TokenTree(int64_t page_size, Tier tier) : page_size(page_size), tier_(tier) {}
+  TokenTree(int64_t page_size, Tier tier);
   TokenTree(const TokenTree&) = delete;
 
   Prefix root(const std::string& salt) const;
   // Goes on along `ids` for as long as they are known, and `pages` at most.
   Prefix walk(Prefix from, TokenIds ids, int64_t pages) const;
-  // Goes on from where a walk ended, with pages that have no units as yet.
-  Prefix grow(Prefix known, TokenIds ids, int64_t pages, const std::string& salt);
+  // Goes on from where a walk ended, with pages that have no units as yet. With `apart`, they get a
+  // node of their own.
+  Prefix grow(Prefix known, TokenIds ids, int64_t pages, const std::string& salt,
+              bool apart = false);
   // Removes the node, and then its ancestors, for as long as they keep nothing for anyone.
   void prune(TokenNode* node);
   void clear();
-  void clear(TokenNode& root);
+  void forget(const std::string& salt);
+  // Whether new pages may become one item of eviction with those before them.
+  bool may_join(Visit earlier, Visit later) const;
   // Tells of every page that it has, for a reader who lost track.
   void announce() const;
   // Parents come before their children.
@@ -109,9 +122,10 @@ class TokenTree {
 
   const int64_t page_size;
   CacheEvents* events = nullptr;
+  std::unique_ptr<History> history;  // null if it evicts by recency alone
 
  protected:
-  ~TokenTree() = default;
+  ~TokenTree();
 
   virtual TokenNode* new_node() const = 0;
   virtual void attached(TokenNode&) {}
@@ -133,6 +147,7 @@ class TokenTree {
   bool is_known_to_a_lease(const TokenNode& node) const {
     return tier_ == Tier::device && node.refs > 1;
   }
+  void clear(TokenNode& root);
   void truncate(TokenNode& node, int64_t page);
   void remove(TokenNode& leaf);
   void hash_from(TokenNode& node, int64_t page) const;

@@ -165,19 +165,23 @@ class Auditor {
       count_runs(drain->pages, &Tally::drains, false);
     }
     for (const PageList& pages : kept_[&pool.stock]) count_runs(pages, &Tally::holders, true);
-    std::map<const Run*, size_t> recency;
-    for (const Run& run : numbers.idle.order()) {
+    std::set<const Run*> idle;
+    numbers.idle.order.each([&](const Run& run) {
       expect(run.entry && runs.try_emplace(&run).second, "only idle, cached runs await eviction");
       expect(&numbers.sharing.run_at(run.units()[0]) == &run, "a run is found by its first unit");
-      recency.emplace(&run, recency.size());
-    }
+      expect(run.stamp.waiting <= run.length * run.entry->tokens,
+             "no more tokens wait than there are");
+      expect(!numbers.idle.order.is_aside(run) || !DeviceTier::may_go(run),
+             "a run is set aside only while pages that need it are to go first");
+      return idle.insert(&run).second;
+    });
     for (auto [run, tally] : runs) {
       expect(run->holders == tally.holders && run->drains == tally.drains,
              "a run counts its holders");
       place(run->units(), run->holders  ? counted.held
                           : run->drains ? counted.draining
                                         : counted.cached);
-      if (run->entry) check_cached(*run, recency);
+      if (run->entry) check_cached(*run, idle);
     }
     expect(!ledger_.asleep() || pool.kind == Kind::slot || counted.free == counted.capacity,
            "a sleeping ledger has nothing on the device");
@@ -199,7 +203,7 @@ class Auditor {
            "pages behind the window read as 0");
   }
 
-  void check_cached(const Run& run, const std::map<const Run*, size_t>& recency) const {
+  void check_cached(const Run& run, const std::set<const Run*>& idle) const {
     expect((run.after ? run.after->before : run.entry->runs.back()) == &run,
            "an entry lists its runs");
     expect(run.mirrored_to <= run.end(), "no more of a run is mirrored than it has");
@@ -208,9 +212,9 @@ class Auditor {
     expect(gap >= 0, "cached runs are in order");
     if (run.entry->reach != Reach::all) return;
     expect(gap == 0, "a page is cached with all the pages that it needs");
-    if (!recency.contains(&run) || !recency.contains(before)) return;
-    expect(recency.at(before) > recency.at(&run),
-           "a page is evicted before the pages that it needs");
+    if (!idle.contains(&run) || !idle.contains(before)) return;
+    expect(before->stamp.serial >= run.stamp.serial,
+           "a page was used no later than the pages that it needs");
   }
 
   void count(const Store& store) {
@@ -271,8 +275,12 @@ class Auditor {
 
   // Adds where its bytes lie.
   void count(const HostTier& tier, std::vector<Extent>& extents) const {
-    std::map<const HostTier::Piece*, size_t> recency;
-    for (const HostTier::Piece& piece : tier.order_) recency.emplace(&piece, recency.size());
+    std::set<const HostTier::Piece*> recency;
+    tier.order_.each([&](const HostTier::Piece& piece) {
+      expect(!tier.order_.is_aside(piece) || !tier.may_go(piece),
+             "a page is set aside only while pages that need it are to go first");
+      return recency.insert(&piece).second;
+    });
     size_t pieces = 0;
     tier.each_node([&](const TokenNode& base) {
       auto& node = static_cast<const HostTier::Node&>(base);
@@ -293,9 +301,9 @@ class Auditor {
         if (!tier.is_full(i) || !node.parent) continue;
         expect(at == last && !node.pieces[i].empty() && node.pieces[i].back().from == first,
                "a page is on the host with all the pages that it needs");
-        expect(!node.from || recency.at(&HostTier::pieces_of(*node.parent, i).back()) >
-                                 recency.at(&node.pieces[i].back()),
-               "a page leaves the host before the pages that it needs");
+        expect(!node.from || HostTier::pieces_of(*node.parent, i).back().stamp.serial >=
+                                 node.pieces[i].back().stamp.serial,
+               "a page on the host was used no later than the pages that it needs");
       }
     });
     expect(pieces == recency.size(), "only what is on the host awaits eviction there");

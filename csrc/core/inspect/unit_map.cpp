@@ -34,9 +34,10 @@ void each_record(const Pool& pool, Visit visit) {
 
 std::vector<Standing> standings_of(const Pool& pool, const IdleRuns& idle) {
   std::vector<Standing> all(pool.stock.capacity, Standing::free);
-  for (const Run& run : idle.order()) {
+  idle.order.each([&](const Run& run) {
     for (Unit unit : run.units()) all[unit - 1] = Standing::cached;
-  }
+    return true;
+  });
   each_record(pool, [&](Keeper keeper, Units kept) {
     Standing standing = keeper.draining ? Standing::draining : Standing::held;
     for (Unit unit : kept) all[unit - 1] = std::min(all[unit - 1], standing);

@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "core/pools/eviction_order.h"
 #include "core/pools/run.h"
 
 namespace kvpool::core {
@@ -13,7 +12,7 @@ class IdleRuns {
  public:
   // Call `added_all` after those that one lease or drain has let go of, which come in order.
   void add(Run& run) {
-    order_.enter(run);
+    enter(run);
     if (run.entry->reach != Reach::all) return;
     // A sequence may have been cached piecemeal, under ids that part.
     if (deepest_ && earlier(run) != deepest_) touch(*deepest_);
@@ -22,24 +21,30 @@ class IdleRuns {
   void added_all() {
     if (deepest_) touch(*std::exchange(deepest_, nullptr));
   }
-  void remove(Run& run) { order_.leave(run); }
+  // While it is still in its entry.
+  void remove(Run& run) {
+    order.leave(run);
+    if (!order.has_any_aside()) return;
+    if (Run* before = earlier(run); before && before->unused()) order.reconsider(*before);
+  }
 
   // Full attention goes from its end, and a window from its start.
   void split(Run& run, Run& rest) {
-    run.entry->reach == Reach::all ? order_.enter_before(run, rest) : order_.enter_after(run, rest);
+    order.enter_beside(run, rest, rest.length * run.entry->tokens, run.entry->reach == Reach::all);
   }
 
   // A cached run was of use. Those of it and before it that are held stay as they are.
   void touch(Run& last) {
     for (Run* run = &last; run; run = last.entry->reach == Reach::all ? earlier(*run) : nullptr) {
-      if (run->unused()) order_.use(*run);
+      if (run->unused()) order.leave(*run), enter(*run);
     }
   }
 
-  const EvictionOrder<Run>& order() const { return order_; }
+  EvictionOrder<Run> order;
 
  private:
-  EvictionOrder<Run> order_;
+  void enter(Run& run) { order.enter(run, run.length * run.entry->tokens, run.length); }
+
   Run* deepest_ = nullptr;
 };
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/base/ref.h"
+#include "core/pools/returns.h"
 
 namespace kvpool::core {
 
@@ -33,14 +34,15 @@ inline void dispose(ForkedIds* last) {
   while (earlier && earlier->refs == 1) earlier = std::move(earlier->earlier);
 }
 
-// Those of its hit, its inserts and a transfer's sender. Most are read from the cache's tree, which keeps them for it
-// even once they have been evicted.
+// Those of its hit, its inserts and a transfer's sender. Most are read from the cache's tree, which
+// keeps them for it even once they have been evicted.
 struct KnownIds {
   Ref<Place> place;  // where the first `in_tree` of them end, or a node after that
   int64_t in_tree = 0;
   std::vector<int64_t> rest = {};
   Ref<ForkedIds> forked = {};  // of its first `forked_to` tokens
   int64_t forked_to = 0;
+  Visit on_device = {}, on_host = {};  // what each tier's eviction makes of the pages that it adds
 
   int64_t size() const { return in_tree + std::ssize(rest); }
   void cut(int64_t tokens) {
@@ -53,7 +55,7 @@ struct KnownIds {
     if (int64_t had = size() - first; had >= 0 && had < std::ssize(ids))
       rest.insert(rest.end(), ids.begin() + had, ids.end());
   }
-  void clear() { place = nullptr, forked = nullptr, cut(0); }
+  void clear() { place = nullptr, forked = nullptr, on_device = on_host = {}, cut(0); }
 
   // For a fork of its first `tokens`.
   KnownIds fork(int64_t tokens) {

@@ -4,6 +4,7 @@
 
 #include "core/base/list.h"
 #include "core/base/types.h"
+#include "core/pools/eviction_order.h"
 
 namespace kvpool::core {
 
@@ -36,6 +37,7 @@ struct Run {
   int64_t mirrored_to = 0;
   Run *before = nullptr, *after = nullptr;  // in its entry
   Run *prev = nullptr, *next = nullptr;     // in the order of eviction, while it is idle
+  Stamp stamp = {};
 
   int64_t end() const { return start + length; }
   Units units() const { return Units(buffer).last(length); }
@@ -57,6 +59,7 @@ struct CacheEntry {
   CacheEntry* above = nullptr;  // the same pool's in the node's parent
   size_t column = 0;            // the pool's place in the cache
   Reach reach = Reach::all;
+  int64_t tokens = 0;  // that a hit gains from each unit, in the one pool that counts them
   List<Run, &Run::before, &Run::after> runs;
 
   // The last run in this entry or above it.

@@ -3,9 +3,7 @@
 namespace kvpool::core {
 
 void Sharing::prepare() {
-  // calloc, so that the system maps only the parts that are used.
-  if (!heads_) heads_.reset(static_cast<Run**>(std::calloc(stock_.capacity + 1, sizeof(Run*))));
-  if (!heads_) throw std::bad_alloc();
+  if (!heads_) heads_ = zeroed<Run*>(stock_.capacity + 1);
 }
 
 void Sharing::begin(Units units, int64_t start, Run* onto) {
@@ -83,9 +81,10 @@ void Sharing::join_to_earlier(Run& run) {
   before->copy = std::max(before->copy, run.copy);
   if (run.arrival.before_pass >= before->arrival.before_pass) before->arrival.join(run.arrival);
   before->mirrored(run.start, run.mirrored_to);
+  before->stamp.visit = run.stamp.visit;
   idle_.touch(*before);
-  run.entry->runs.remove(run);
   idle_.remove(run);
+  run.entry->runs.remove(run);
   delete &run;
 }
 
@@ -94,6 +93,7 @@ Run& Sharing::split(Run& run, int64_t position) {
   std::unique_ptr<Run> made(
       new Run{position, run.length - kept, run.holders, run.drains, run.entry, run.copy, {}});
   made->arrival = run.arrival;
+  made->stamp.visit = run.stamp.visit;
   made->mirrored_to = run.mirrored_to;
   // The shorter part is the one that is copied.
   Units moved = kept < made->length ? run.units().first(kept) : run.units().subspan(kept);
@@ -115,10 +115,10 @@ Run& Sharing::split(Run& run, int64_t position) {
 Units Sharing::uncache(Run& run) {
   freed_.clear();
   note(false, run, run.length);
+  if (run.unused()) idle_.remove(run);
   std::exchange(run.entry, nullptr)->runs.remove(run);
   if (!run.unused()) return {};
   stock_.cached -= run.length;
-  idle_.remove(run);
   free(run);
   return freed_;
 }

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <cstdlib>
-#include <memory>
 #include <optional>
 #include <utility>
 
+#include "core/base/zeroed.h"
 #include "core/pools/idle_runs.h"
 #include "core/pools/pool.h"
 
@@ -55,10 +54,6 @@ class Sharing {
   std::optional<std::vector<Change>> changes;  // once somebody has asked for them
 
  private:
-  struct Free {
-    void operator()(void* memory) const { std::free(memory); }
-  };
-
   template <class Visit>
   void each_run(Units units, Visit visit);
   template <class IsUnused>
@@ -68,7 +63,7 @@ class Sharing {
 
   Stock& stock_;
   IdleRuns& idle_;
-  std::unique_ptr<Run*[], Free> heads_;  // by unit, and right only for the first of a run
+  Zeroed<Run*> heads_;  // by unit, and right only for the first of a run
   std::vector<Unit> freed_;
 };
 

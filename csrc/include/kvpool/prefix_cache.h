@@ -8,13 +8,17 @@
 
 namespace kvpool {
 
+// `adaptive` learns from the traffic which prefixes come back, and is `lru` until it has evidence.
+enum class Eviction { adaptive, lru };
+
 struct CacheOptions {
   std::optional<HostStore> host = {};  // keeps what the device evicts
   bool events = false;                 // for `take_events`
+  Eviction eviction = Eviction::adaptive;
 
   // The rest are for pools of Blocks.
-  int64_t page_size =
-      0;  // hits are multiples of it; by default the least that every pool's divides
+  // Hits are multiples of it. By default it is the least that every pool's divides.
+  int64_t page_size = 0;
   // A hit gets the checkpoint itself, which cannot be extended, and `insert` does not spend one:
   // for an engine whose pass reads a state from one block and writes it to another.
   bool lend_checkpoints = false;

@@ -49,6 +49,7 @@ def prepare(args: argparse.Namespace) -> tuple[Job, Source]:
         drafts=args.speculate,
         max_running=args.max_running,
         host_cache=args.host_cache,
+        eviction=args.eviction,
     )
     job = Job(
         trace,

@@ -79,6 +79,12 @@ def add_parser(commands: Commands) -> argparse.ArgumentParser:
         help="share of requests to abort or fail (default: 0 with TRACE, else 0.1)",
     )
     add("--host-cache", action="store_true", help="keep prefixes in --host-memory too")
+    add(
+        "--eviction",
+        choices=["adaptive", "lru"],
+        default="adaptive",
+        help="learn which prefixes come back, or go by recency alone (default: adaptive)",
+    )
     add("--no-prefix-cache", action="store_true", help="prefill every prompt in full")
     add(
         "--speculate",

@@ -5,6 +5,7 @@ import random
 
 import pytest
 from engines.vllm_.test_serving import SETTINGS, SHAPES, random_servers, run
+from rigs.sharing import teach
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
@@ -41,6 +42,9 @@ def hosted_servers(seeds):
         blocks = geometries.settings(seed)["blocks"]
         host = max(round(blocks * random.Random(seed).choice([0.1, 0.6, 2, 20])), 1)
         for server, work in random_servers("pool", [seed], host=host):
+            groups = server.manager.groups
+            if seed % 2 and groups.cache and not server.manager.events:
+                teach(groups.ledger, groups.cache, groups.page)
             yield server, with_resets(server, work, seed)
 
 

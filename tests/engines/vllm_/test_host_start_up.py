@@ -1,6 +1,7 @@
 """`host_memory`: its setting, its share of each worker's cache, and what an operator sees."""
 
 import logging
+import random
 from collections import Counter
 
 import pytest
@@ -27,6 +28,7 @@ def settings(**given):
         ({"kvpool": {"host_memory": "lots"}}, "cannot be 'lots'"),
         ({"kvpool": {"host_memory": -1}}, "cannot be -1"),
         ({"kvpool": {"host_memory": True}}, "cannot be True"),
+        ({"kvpool": {"eviction": "arc"}}, "eviction cannot be 'arc'"),
         ({"kvpool": "1GiB"}, "must be an object"),
         ({"host_memory": "1GiB"}, 'belongs inside "kvpool"'),
     ],
@@ -108,3 +110,14 @@ def test_a_router_hears_what_the_host_has(start, model):
                 assert told.setdefault(key, about) == about
     assert tiers["CPU"].total() == server.manager.groups.host.usage().cached > 48
     assert any(isinstance(e, kv_events.BlockRemoved) and e.medium == "CPU" for e in router.heard)
+
+
+def test_eviction_learns_unless_it_is_told_not_to(start):
+    draw = random.Random(0)
+    work = [([draw.randrange(8) if n % 4 == 0 else 10 + n] * 100, 1) for n in range(1200)]
+    hits = {}
+    for name, options in {"default": {}, "lru": settings(eviction="lru")}.items():
+        server = start(kind="pool", blocks=80, **options)
+        list(server.serve(work, load=1, aborts=0))
+        hits[name] = server.scheduler.ledger.snapshot()["prefix_hit_tokens"]
+    assert hits["default"] > 1.5 * hits["lru"]

@@ -24,7 +24,8 @@ class Pools:
         self.all: list[KVPool | StatePool | BackupStore] = [*self.kv, *self.states, self.host]
         self.prefixes = None
         if sizes.prefix_cache and self.kv:
-            self.prefixes = Prefixes(self.kv, self.states, self.host if sizes.host_cache else None)
+            tier = self.host if sizes.host_cache else None
+            self.prefixes = Prefixes(self.kv, self.states, tier, sizes.eviction)
         step = max(sizes.chunk_size, 1 + sizes.drafts)
         self._most_pages = [window_pages(pool.spec, step, sizes.page_size) for pool in self.kv]
 

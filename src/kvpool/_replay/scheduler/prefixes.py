@@ -8,8 +8,14 @@ from kvpool._replay.scheduler.request import Request
 
 
 class Prefixes:
-    def __init__(self, kv: list[KVPool], states: list[StatePool], host: BackupStore | None) -> None:
-        self.cache = PrefixCache(*kv, *states, host=host)
+    def __init__(
+        self,
+        kv: list[KVPool],
+        states: list[StatePool],
+        host: BackupStore | None,
+        eviction: Literal["adaptive", "lru"],
+    ) -> None:
+        self.cache = PrefixCache(*kv, *states, host=host, eviction=eviction)
         self._page_size = kv[0].page_size
         self._has_host = host is not None
         # Where a prefix is served only if a checkpoint or a window was left at its end.

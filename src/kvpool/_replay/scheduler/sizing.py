@@ -4,6 +4,7 @@ import bisect
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from kvpool import KVSpec, StateSpec
 from kvpool._replay.traces import Arrival
@@ -25,6 +26,7 @@ class Sizes:
     drafts: int = 0
     max_running: int = MAX_RUNNING
     host_cache: bool = False
+    eviction: Literal["adaptive", "lru"] = "adaptive"
 
 
 def size_pools(
@@ -39,6 +41,7 @@ def size_pools(
     drafts: int = 0,
     max_running: int = MAX_RUNNING,
     host_cache: bool = False,
+    eviction: Literal["adaptive", "lru"] = "adaptive",
 ) -> Sizes:
     """Gives every pool room for the same number of typical requests, within `memory` bytes.
 
@@ -90,6 +93,7 @@ def size_pools(
         drafts=drafts,
         max_running=max_running,
         host_cache=host_cache,
+        eviction=eviction,
     )
 
 

@@ -52,7 +52,12 @@ class Group:
 
 class Groups:
     def __init__(
-        self, ledger: Ledger, config: Any, options: dict[str, Any], host_blocks: int
+        self,
+        ledger: Ledger,
+        config: Any,
+        options: dict[str, Any],
+        host_blocks: int,
+        eviction: Literal["adaptive", "lru"],
     ) -> None:
         """`options` are the arguments of vLLM's own manager."""
         self.ledger = ledger
@@ -86,6 +91,7 @@ class Groups:
                 page_size=self.page,
                 lend_checkpoints=True,
                 replace_idle=True,
+                eviction=eviction,
             )
 
         kinds = {group.kind for group in self.cached}

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvpool import Pin
 from kvpool.integrations._engine.books import Books
-from kvpool.integrations.vllm import _vllm
+from kvpool.integrations.vllm import _settings, _vllm
 from kvpool.integrations.vllm._serve import keys, states
 from kvpool.integrations.vllm._serve.allocation import Allocation
 from kvpool.integrations.vllm._serve.backups import Backups
@@ -29,7 +29,8 @@ class Manager(Readings):
     def __init__(
         self, books: Books, vllm_config: Any, kv_cache_config: Any, host_blocks: int, **options: Any
     ) -> None:
-        groups = Groups(books.ledger, kv_cache_config, options, host_blocks)
+        eviction = _settings.read(vllm_config).eviction
+        groups = Groups(books.ledger, kv_cache_config, options, host_blocks, eviction)
         if vllm_config.kv_transfer_config:
             groups.checkpoints = []
         super().__init__(groups, kv_cache_config, collect_stats=options["collect_stats"])

@@ -46,7 +46,7 @@ class Server:
         return sum(map(self.serve, traffic))
 
 
-def chats(draw, count, live=45, first_returns=0.25):
+def chats(draw, count, live=25, first_returns=0.08):
     """Most prompts never come back, and one that has probably will again."""
     going = []
     for _ in range(count):

@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "core/base/keyed_sum.h"
+
 namespace kvpool::core {
 
 enum class Tier : uint8_t { device, host };
@@ -24,12 +26,7 @@ struct CacheEvent {
 
 // Routers compare these across processes and releases, so docs/sharing.md fixes them.
 inline uint64_t page_hash(uint64_t hash, std::span<const int64_t> ids) {
-  for (int64_t id : ids) {
-    hash = (hash ^ uint64_t(id)) + 0x9E3779B97F4A7C15;
-    hash = (hash ^ hash >> 30) * 0xBF58476D1CE4E5B9;
-    hash = (hash ^ hash >> 27) * 0x94D049BB133111EB;
-    hash ^= hash >> 31;
-  }
+  for (int64_t id : ids) hash = scramble((hash ^ uint64_t(id)) + 0x9E3779B97F4A7C15);
   return hash;
 }
 inline uint64_t salt_hash(const std::string& salt) {

@@ -1,6 +1,6 @@
 #include "core/cache/history.h"
 
-#include "core/base/digest.h"
+#include "core/base/keyed_sum.h"
 
 namespace kvpool::core {
 namespace {
@@ -8,28 +8,6 @@ namespace {
 // Marks begin this many tokens apart, and thin out until they are that many.
 constexpr int64_t kLeastTokens = 32, kMostTokens = 512;
 constexpr int64_t kGhostsForEachPage = 8;  // of the tier's capacity, at most
-
-constexpr uint64_t scramble(uint64_t value) {
-  value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9;
-  value = (value ^ value >> 27) * 0x94D049BB133111EB;
-  return value ^ value >> 31;
-}
-
-constexpr auto kKeys = [] {
-  std::array<uint64_t, 512> keys = {};
-  for (size_t i = 0; i < keys.size(); ++i) keys[i] = scramble(i + 1) | uint64_t{1} << 32;
-  return keys;
-}();
-
-// NH, from UMAC: a sum, so that it can be taken in parts, of products that vectorize.
-uint64_t sum_of(const int64_t* ids, const uint64_t* keys, int64_t count) {
-  uint64_t sum = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    uint64_t word = uint64_t(ids[i]) ^ keys[i];
-    sum += uint64_t(uint32_t(word)) * uint32_t(word >> 32);
-  }
-  return sum;
-}
 
 int64_t pages_in(int64_t tokens, int64_t page_size) {
   return std::bit_floor<uint64_t>(std::max<int64_t>(tokens / page_size, 1));
@@ -66,18 +44,14 @@ void History::clear() {
   returns.forget_waiting();
 }
 
+// A power of two.
 int64_t History::spacing(int64_t page) const {
   return std::clamp<int64_t>(std::bit_floor<uint64_t>(page) / 2, least_spacing_, most_spacing_);
 }
 
 // `ids` are those of `from_page` on.
 uint64_t History::add(uint64_t sum, const int64_t* ids, int64_t from_page, int64_t to_page) const {
-  for (int64_t at = from_page * page_size_, count; at < to_page * page_size_; at += count) {
-    int64_t key = at % std::ssize(kKeys);
-    count = std::min(to_page * page_size_ - at, std::ssize(kKeys) - key);
-    sum += sum_of(std::exchange(ids, ids + count), kKeys.data() + key, count);
-  }
-  return sum;
+  return sum + keyed_sum({ids, size_t((to_page - from_page) * page_size_)}, from_page * page_size_);
 }
 
 uint64_t History::sum_at(const TokenNode& node, int64_t page) const {

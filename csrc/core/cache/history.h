@@ -47,7 +47,7 @@ class History {
   };
 
   int64_t spacing(int64_t page) const;
-  int64_t next_mark(int64_t page) const { return (page / spacing(page) + 1) * spacing(page); }
+  int64_t next_mark(int64_t page) const { return (page | (spacing(page) - 1)) + 1; }
   uint64_t sum_at(const TokenNode& node, int64_t page) const;
   uint64_t add(uint64_t sum, const int64_t* ids, int64_t from_page, int64_t to_page) const;
   Bucket& bucket_of(uint64_t hash);

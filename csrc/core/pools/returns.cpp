@@ -153,16 +153,22 @@ void Returns::learn(int index) {
     rate[age] = expected * (kind.came_back[age] + doubt) / (kind.waited[age] * expected + doubt);
     stays[age] = 1 / (1 + rate[age] * (kAgeStarts[age + 1] - kAgeStarts[age]));
   }
-  // The best of keeping it until any later age.
-  for (int age = 0; age < kAges; ++age) {
-    double waiting = 1, hits = 0, time = 0, best = 0;
-    for (int until = age; until < kAges; ++until) {
-      waiting *= stays[until];
-      double spent = waiting * (kAgeStarts[until + 1] - kAgeStarts[until]);
-      hits += spent * rate[until], time += spent;
-      best = std::max(best, hits / time);
+  // The best of keeping it until any later age. From the oldest age back, each joins the stretches
+  // after it for as long as those are worth more.
+  struct Stretch {
+    double hits, time, stays;
+  };
+  std::array<Stretch, kAges> after;
+  for (int age = kAges, count = 0; age--;) {
+    double time = stays[age] * (kAgeStarts[age + 1] - kAgeStarts[age]);
+    Stretch own{time * rate[age], time, stays[age]};
+    for (; count && after[count - 1].hits * own.time > own.hits * after[count - 1].time; --count) {
+      const Stretch& next = after[count - 1];
+      own = {own.hits + own.stays * next.hits, own.time + own.stays * next.time,
+             own.stays * next.stays};
     }
-    kind.worth[age] = best;
+    after[count++] = own;
+    kind.worth[age] = own.hits / own.time;
   }
 }
 

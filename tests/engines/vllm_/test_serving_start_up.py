@@ -63,7 +63,8 @@ UNLISTED = KVTransferConfig(
     ],
 )
 def test_what_it_cannot_serve_names_the_watching_class(start, options, reason):
-    with pytest.raises(RuntimeError, match=f"kvpool cannot serve this vLLM: .*{reason}.*{WATCHER}"):
+    refusal = f"kvpool cannot serve this vLLM: .*{reason}.*{WATCHER}"
+    with mooncake.closing_lookups(), pytest.raises(RuntimeError, match=refusal):
         start(kind="pool", **options)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.mooncake_store import scheduler
 
 HOST, PORT = "127.0.0.1", 8400
 
@@ -44,7 +45,7 @@ def store(folder):
         "MC_STORE_CLIENT_METRIC": "0",
         "MC_TE_METRIC": "0",
     }
-    with mock.patch.dict(os.environ, environment), _master(folder):
+    with mock.patch.dict(os.environ, environment), closing_lookups(), _master(folder):
         client = MooncakeDistributedStore()
         failed = client.setup(HOST, "P2PHANDSHAKE", 1 << 28, 1 << 24, "tcp", "", f"{HOST}:{PORT}")
         assert not failed, f"Mooncake's client gave error {failed}"
@@ -52,6 +53,19 @@ def store(folder):
             yield client
         finally:
             client.close()
+
+
+@contextlib.contextmanager
+def closing_lookups():
+    """vLLM leaves each scheduler's socket open, and the collector would wait for it for ever."""
+    make = scheduler.LookupKeyClient
+    with contextlib.ExitStack() as stack:
+
+        def client(config):
+            return stack.enter_context(contextlib.closing(make(config)))
+
+        with mock.patch.object(scheduler, "LookupKeyClient", client):
+            yield
 
 
 @contextlib.contextmanager

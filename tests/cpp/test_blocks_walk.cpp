@@ -9,6 +9,17 @@ class Walk {
   Walk(Machine& machine, const Model& model, unsigned seed)
       : engine_(machine, model), random_(seed) {}
 
+  // Gives the cache the evidence to leave LRU.
+  Walk& teach() {
+    for (int i = 0; i < 300; ++i) {
+      requests_.push_back(engine_.admit(prompt(i % 2 ? 100 + i : 100, 5)));
+      Request& request = requests_.back();
+      if (!request.done()) engine_.compute(request, 4), engine_.cache_so_far(request);
+      engine_.step(), end(0);
+    }
+    return *this;
+  }
+
   // Returns the digest.
   uint64_t run(int steps) {
     for (int step = 0; step < steps; ++step) {
@@ -109,7 +120,11 @@ TEST_CASE("in a random walk over Blocks the books add up, and both workers read 
             .events = true, .lend_checkpoints = bool(seed & 2), .replace_idle = bool(seed & 4)}};
     Plain plain(model.blocks, model.host_blocks);
     Gpu gpu(model.blocks, model.host_blocks, {.is_strict = seed % 3 == 0});
-    CHECK(Walk(plain, model, seed).run(1000) == Walk(gpu, model, seed).run(1000));
+    auto digest = [&](Machine& machine) {
+      Walk walk(machine, model, seed);
+      return (seed % 3 == 1 ? walk : walk.teach()).run(1000);
+    };
+    CHECK(digest(plain) == digest(gpu));
     CHECK(gpu.damage.empty());
     CHECK(gpu.copier->synchronize().empty());
   }

@@ -126,6 +126,12 @@ def test_it_gains_on_the_host_with_windows_and_with_states(options):
     assert gain(recent, **options) >= 0.98
 
 
+def test_of_a_loop_that_is_too_long_it_keeps_a_part():
+    work = list(loop(None, 3000, length=60))
+    assert Server(eviction="lru").hits(work) == 0
+    assert Server().hits(work) > 0.7 * 600 / 60 * len(work)
+
+
 def test_it_is_lru_until_it_has_evidence():
     work = list(chats(random.Random(1), 200))
     servers = [Server(300, host=500, states=1, eviction=name) for name in ("lru", "adaptive")]

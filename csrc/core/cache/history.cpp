@@ -115,7 +115,7 @@ History::Recalled History::recall(Prefix known, TokenIds ids, const std::string&
       continue;
     }
     returns.end_waiting(ghost->visit.kind, returns.now() - age_of(*ghost),
-                        spacing(to - 1) * page_size_, /*came_back=*/true);
+                        spacing(to - 1) * page_size_, Returns::Outcome::missed);
     found = {to, ghost->visit, age_of(*ghost)};
     ghost->hash = missed = 0;
   }

@@ -22,7 +22,7 @@ struct Stamp {
 // it what there is and what was used, and says who may go. `T` has `prev`, `next` and a `stamp`.
 //
 // At first there is one queue, and the least recently used goes first. Once `Returns` has evidence
-// there is a queue for each kind, and of their oldest items the one that is worth least goes.
+// there is a queue for each kind, and of the items at their ends the one that is worth least goes.
 template <class T>
 class EvictionOrder {
  public:
@@ -42,6 +42,7 @@ class EvictionOrder {
     }
     uint8_t queue = by_kind_ ? stamp.kind : kByRecency;
     link(item, queue, queues_[queue].back());
+    chosen_ = nullptr;
   }
   // `part` was split off `whole`, and is as old: it goes just before that, or just after.
   void enter_beside(T& whole, T& part, int64_t tokens, bool before) {
@@ -50,18 +51,21 @@ class EvictionOrder {
     link(part, whole.stamp.queue, before ? whole.prev : &whole);
   }
   void leave(T& item) {
-    if (item.stamp.waiting) stop_waiting(item, /*came_back=*/false);
+    if (item.stamp.waiting) stop_waiting(item, Returns::Outcome::none);
     unlink(item);
   }
   // Whether its tokens were waiting. It keeps its place.
-  bool came_back(T& item) { return item.stamp.waiting && (stop_waiting(item, true), true); }
+  bool came_back(T& item) {
+    chosen_ = nullptr;
+    return item.stamp.waiting && (stop_waiting(item, Returns::Outcome::hit), true);
+  }
 
   // The next to go, of which there must be one. Those that entered after `spared` go last. One that
   // may not go is set aside until it is `reconsider`ed; by recency alone there is none, if a tier
   // reports a prefix's use from its end to its start.
   T& first(auto may_go, uint64_t spared = UINT64_MAX) {
     for (;;) {
-      T& item = *queues_[choose(spared)].front();
+      T& item = choose(may_go, spared);
       if (may_go(item)) return item;
       unlink(item), link(item, kAside, nullptr);
     }
@@ -93,52 +97,57 @@ class EvictionOrder {
   void unlink(T& item) {
     List<T>& queue = queues_[item.stamp.queue];
     queue.remove(item);
+    if (chosen_ == &item) chosen_ = nullptr;
     if (queue.empty()) filled_ &= ~(uint64_t{1} << item.stamp.queue);
   }
-  void stop_waiting(T& item, bool came_back) {
+  void stop_waiting(T& item, Returns::Outcome outcome) {
     Stamp& stamp = item.stamp;
-    returns_->end_waiting(stamp.kind, stamp.since, std::exchange(stamp.waiting, 0), came_back);
+    returns_->end_waiting(stamp.kind, stamp.since, std::exchange(stamp.waiting, 0), outcome);
   }
 
-  uint8_t choose(uint64_t spared) {
+  T& choose(auto may_go, uint64_t spared) {
     by_kind_ = by_kind_ || (returns_ && returns_->has_evidence());
-    if (!by_kind_) return kByRecency;
     // A few at a time, so that no call stalls. They are older than all in the other queues.
-    for (int i = 0; i < 64 && !queues_[kByRecency].empty(); ++i) {
+    for (int i = 0; by_kind_ && i < 64 && !queues_[kByRecency].empty(); ++i) {
       T& item = *queues_[kByRecency].back();
       unlink(item), link(item, item.stamp.kind, nullptr);
     }
-    if (!queues_[kByRecency].empty()) return kByRecency;
+    if (!queues_[kByRecency].empty()) return *queues_[kByRecency].front();
     // An allocation often takes only part of an item.
-    const T* last = queues_[choice_.queue].front();
-    Choice same{choice_.queue, last ? last->stamp.serial : 0, spared, filled_, returns_->now()};
-    if (last && same == choice_) return choice_.queue;
-    const Stamp& chosen = least_worth(spared);
-    choice_ = {chosen.queue, chosen.serial, spared, filled_, returns_->now()};
-    return chosen.queue;
+    if (!chosen_ || chosen_at_ != returns_->now() || chosen_->stamp.serial > spared)
+      chosen_ = &least_worth(may_go, spared), chosen_at_ = returns_->now();
+    return *chosen_;
   }
 
-  // Recency is seldom far wrong, so the oldest goes unless another is clearly worth less.
-  const Stamp& least_worth(uint64_t spared) {
-    constexpr double kClearly = 1.5, kPriceless = 1e300;
-    std::pair<double, const Stamp*> least = {0, nullptr}, oldest = least;
+  // The oldest goes unless another is clearly worth less. The more that the cache hits already, the
+  // more a wrong guess would lose, and the clearer it must be.
+  T& least_worth(auto may_go, uint64_t spared) {
+    auto worth_of = [&](const T& item) {
+      const Stamp& it = item.stamp;
+      return it.serial > spared ? 1e300 : returns_->worth(it.kind, it.since, stock_);
+    };
+    std::pair<double, T*> least = {0, nullptr}, oldest = least;
     for (uint64_t left = filled_ & ~(uint64_t{1} << kAside); left; left &= left - 1) {
-      const Stamp& it = queues_[std::countr_zero(left)].front()->stamp;
-      double worth = it.serial > spared ? kPriceless : returns_->worth(it.kind, it.since, stock_);
-      if (!least.second || worth < least.first) least = {worth, &it};
-      if (!oldest.second || it.serial < oldest.second->serial) oldest = {worth, &it};
+      const List<T>& queue = queues_[std::countr_zero(left)];
+      T *front = queue.front(), *back = queue.back();
+      double worth = worth_of(*front);
+      if (!oldest.second || front->stamp.serial < oldest.second->stamp.serial)
+        oldest = {worth, front};
+      if (!least.second || worth < least.first) least = {worth, front};
+      // If a kind comes back after a fixed time, as in a loop, its newest is the furthest from
+      // that.
+      if (back->stamp.since == front->stamp.since || worth_of(*back) >= least.first) continue;
+      for (int i = 0; i < 4 && back != front; ++i, back = back->prev) {
+        if (!may_go(*back)) continue;
+        if ((worth = worth_of(*back)) < least.first) least = {worth, back};
+        break;
+      }
     }
-    return *(oldest.first > kClearly * least.first ? least : oldest).second;
+    return *(oldest.first > (1 + returns_->share_hit()) * least.first ? least : oldest).second;
   }
 
-  struct Choice {
-    uint8_t queue = 0;
-    uint64_t serial = 0, spared = 0, filled = 0;
-    Returns::Epoch epoch = 0;
-    bool operator==(const Choice&) const = default;
-  };
-
-  Choice choice_;
+  T* chosen_ = nullptr;
+  Returns::Epoch chosen_at_ = 0;
   Returns* returns_ = nullptr;
   size_t stock_ = 0;
   bool by_kind_ = false;

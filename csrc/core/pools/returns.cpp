@@ -10,7 +10,7 @@ constexpr int64_t kEvidence = 128;       // requests that came back, before anyt
 constexpr double kKept = 1 - 1.0 / 256;  // of what it has counted, from one epoch to the next
 // How many requests it takes to outweigh what is expected of all kinds at one age, of one kind, and
 // of one kind at one age.
-constexpr double kDoubtOfAll = 2, kDoubtOfKind = 4, kDoubtOfAge = 8;
+constexpr double kDoubtOfAll = 2, kDoubtOfKind = 2, kDoubtOfAge = 4;
 
 // The first epoch of each age, which are about a third apart.
 constexpr std::array<Returns::Epoch, 19> kAgeStarts = {0,  1,  2,  3,  4,  6,   8,   11,  15, 20,
@@ -66,7 +66,9 @@ void Returns::begin_waiting(int index, int64_t tokens, size_t stock, int64_t cos
   kind.cost[stock] += double(cost);
 }
 
-void Returns::end_waiting(int index, Epoch since, int64_t tokens, bool came_back) {
+void Returns::end_waiting(int index, Epoch since, int64_t tokens, Outcome outcome) {
+  bool came_back = outcome != Outcome::none;
+  if (came_back) (outcome == Outcome::hit ? hit_ : missed_) += double(tokens);
   if (now_ - since >= kHorizon) return;
   Kind& kind = kinds_[index];
   int age = kAgeOf[now_ - since];
@@ -86,7 +88,7 @@ bool Returns::has_evidence() const { return requests_ >= kEvidence; }
 
 void Returns::tick() {
   ++now_;
-  recent_requests_ *= kKept;
+  recent_requests_ *= kKept, hit_ *= kKept, missed_ *= kKept;
   each_bit(used_, [this](int index) {
     Kind& kind = kinds_[index];
     for (int age = 0; age < kAges; ++age) {

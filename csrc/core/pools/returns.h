@@ -34,6 +34,7 @@ struct Visit {
 class Returns {
  public:
   using Epoch = uint32_t;
+  enum class Outcome : uint8_t { none, hit, missed };  // the last two came back
   static constexpr int kKinds = 60;
   static constexpr int kEpochsInCapacity = 8;
   static constexpr Epoch kHorizon = 256;  // nothing is learned of older tokens
@@ -48,13 +49,15 @@ class Returns {
 
   // `cost` is in units of that stock. A window or a checkpoint adds cost, and no tokens.
   void begin_waiting(int kind, int64_t tokens, size_t stock, int64_t cost);
-  void end_waiting(int kind, Epoch since, int64_t tokens, bool came_back);
+  void end_waiting(int kind, Epoch since, int64_t tokens, Outcome outcome);
   // Once for each request of which any token came back, after `end_waiting`.
   void count_request() { ++requests_, ++recent_requests_; }
   // Whoever waits now will never be seen again.
   void forget_waiting();
 
   bool has_evidence() const;
+  // Of the tokens that came back, the share that was still cached.
+  double share_hit() const { return hit_ / (hit_ + missed_ + 1); }
   // For each unit of that stock.
   double worth(int kind, Epoch since, size_t stock);
 
@@ -79,7 +82,7 @@ class Returns {
   Epoch now_ = 0, learned_at_ = ~Epoch{0};
   uint64_t used_ = 0;  // a bit for each kind
   int64_t requests_ = 0;
-  double recent_requests_ = 0, doubt_ = 0;
+  double recent_requests_ = 0, hit_ = 0, missed_ = 0, doubt_ = 0;
   ByAge rate_ = {};  // of all kinds together
   std::array<double, kKinds> group_factor_ = {};
   std::vector<Kind> kinds_;

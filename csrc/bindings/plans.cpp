@@ -65,7 +65,7 @@ void bind_plans(nb::module_& module) {
                        nb::is_final(), nb::pooled())
       .def("__init__", unpickle, "number"_a, "steps"_a,
            "For pickle. A plan comes from `blocks.take_plan()`.")
-      .def("__reduce__", reduce)
+      .def("__reduce__", reduce, "def __reduce__(self) -> tuple[typing.Any, ...]"_sig)
       .def("__bool__", [](const CopyPlan& self) { return !self.empty(); })
       .def("__repr__", show);
   module.def("loaded_by", loaded_by, "The blocks that a plan loads from the host, as int32 bytes.");

@@ -127,7 +127,7 @@ def test_a_picture_comes_back_from_the_host_and_outlasts_a_preemption(engine):
     server = engine(vision.path(), overlap=True, blocks=16, **options, **HOST)
     prompts = [vision.prompt(5, seed, 9) for seed in range(4)] + [vision.prompt(20, 1, 30)]
     for _ in range(2):
-        assert server.answer(prompts, 30) == [vision.answer(prompt, 30) for prompt in prompts]
+        assert server.answer(prompts, 45) == [vision.answer(prompt, 45) for prompt in prompts]
     assert all(figures(server))
 
 

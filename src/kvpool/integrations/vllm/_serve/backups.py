@@ -93,8 +93,8 @@ class Backups:
         return [
             saved.allocation.owner
             for id, saved in self.saved.items()
-            if requests.get(id) is (request := saved.allocation.request)
-            and request.status is _vllm.RequestStatus.PREEMPTED
+            if requests.get(id) is saved.allocation.request
+            and saved.allocation.request.status is _vllm.RequestStatus.PREEMPTED
         ]
 
     def _take(self, request_id: str) -> Saved:

@@ -45,7 +45,7 @@ class Share:
         blocks = torch.frombuffer(bytearray(loaded), dtype=torch.int32)
         blocks = blocks.to(self.whole[0].device, torch.int64, non_blocking=True)
         for whole, own in zip(self.whole, self.own, strict=True):
-            for some in blocks.split(max(_GATHERED_BYTES // whole.shape[1], 1)):
+            for some in torch.split(blocks, max(_GATHERED_BYTES // whole.shape[1], 1)):
                 whole[some] = _vllm.get_tp_group().all_gather(own[some], dim=1)
 
 

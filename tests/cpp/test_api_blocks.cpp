@@ -85,7 +85,7 @@ TEST_CASE_FIXTURE(Hybrid, "a fork inside a page shares the whole pages and copie
   auto pages = parent.leases[0].pages(), forked = child.leases[0].pages();
   CHECK((forked[0] == pages[0] && forked[1] != pages[1]));
   CHECK(parent.leases[0].fork(child.owner, 5).committed() == 5);
-  CHECK(blocks_in(step(), Op::copy) == 4);
+  CHECK(blocks_in(step(), Op::copy) == 5);  // of the window, both pages in the cache's last one
   child.ids[7] = -1;
   for (Request* request : {&parent, &child, &parent, &child}) compute(*request, 1);
   CHECK(wrong_words() == 0);

@@ -47,7 +47,7 @@ TEST_CASE("with evidence, a kind that never comes back goes before an older one 
   };
   for (int i = 0; i < 200; ++i) {
     Item &loyal = add('l', 20), &passing = add('p', 5);
-    CHECK(order.first(kAny).name == (order.has_learned() ? 'p' : 'l'));
+    CHECK(order.first(kAny).name == (i >= 128 ? 'p' : 'l'));
     CHECK(order.has_learned() == (i >= 128));
     returns.advance(100);
     order.came_back(loyal), returns.count_request();

@@ -1,5 +1,6 @@
 """Eviction that learns, on traffic of several kinds, against the same cache by recency."""
 
+import collections
 import functools
 import itertools
 import random
@@ -29,14 +30,18 @@ class Server:
 
     def serve(self, ids, salt=None):
         """Returns its hit, in pages."""
+        junction = self.cache.probe([*ids, 0], salt=salt).known if len(self.pools) > 1 else 0
         with self.ledger.owner("request") as request:
             leases = self.cache.match(request, [*ids, 0], salt=salt)
-            hit = leases[0].tokens
-            self.ledger.extend(leases, len(ids) - hit)
-            self.blocks.take_plan()
-            self.ledger.commit(leases, len(ids) - hit)
             seqs = [lease for lease in leases if isinstance(lease, kvpool.KVLease)]
-            self.cache.insert(seqs, ids, checkpoint=leases[len(seqs) :], windows="last")
+            hit = leases[0].tokens
+            for stop in [junction] * (hit < junction < len(ids)) + [len(ids)]:
+                tokens = stop - leases[0].tokens
+                self.ledger.extend(leases, tokens)
+                self.blocks.take_plan()
+                self.ledger.commit(leases, tokens)
+                states = [state.fork(request) for state in leases[len(seqs) :]]
+                self.cache.insert(seqs, ids[:stop], checkpoint=states, windows="last")
         self.requests += 1
         if self.requests % 200 == 0:
             self.ledger.audit()
@@ -63,6 +68,17 @@ def documents(draw, count, scans=0.0):
     known = [text(draw.randint(4, 30)) for _ in range(200)]
     for document in draw.choices(known, [1 / n for n in range(1, 201)], k=count):
         yield text(draw.randint(4, 30)) if draw.random() < scans else document + text(1)
+
+
+def questions(draw, count, live=30):
+    """Each document is asked about four times."""
+    asked = [[text(20), draw.randint(1, 4)] for _ in range(live)]
+    for _ in range(count):
+        document = draw.choice(asked)
+        yield document[0] + text(2)
+        document[1] -= 1
+        if not document[1]:
+            document[:] = text(20), 4
 
 
 def loop(draw, count, length=50):
@@ -124,6 +140,18 @@ def test_it_gains_where_there_is_something_to_learn_and_loses_nowhere(traffic, l
 def test_it_gains_on_the_host_with_windows_and_with_states(options):
     assert gain(chats, **options) >= 1.3
     assert gain(recent, **options) >= 0.98
+    assert gain(questions, **options) >= 1
+
+
+def test_it_goes_by_recency_while_that_would_hit_more():
+    """Prompts that come back at once follow traffic in which hardly any new one did."""
+    server, prompts = Server(), [text(12) for _ in range(200)]
+    server.hits(chats(random.Random(0), 3000))
+    hits = [
+        (server.serve(new), server.serve(old))[1]
+        for new, old in zip(prompts[20:], prompts, strict=False)
+    ]
+    assert hits[90:] == [12] * 90
 
 
 def test_of_a_loop_that_is_too_long_it_keeps_a_part():
@@ -194,6 +222,15 @@ def test_a_checkpoint_must_earn_its_bytes():
 
 
 def test_pages_go_with_the_checkpoint_that_they_need():
+    server, work = Server(states=12), list(chats(random.Random(7), 2000))
+    server.hits(work)
+    turns = collections.Counter(ids[0] for ids in work)
+    found = [server.cache.probe([*ids, 0]) for ids in work if turns[ids[0]] == 1]
+    assert any(each.tokens for each in found)
+    assert sum(each.known > each.tokens for each in found) <= 1  # one may be half evicted
+
+
+def test_pages_that_are_not_short_outlast_their_checkpoint():
     ledger = kvpool.Ledger(strict=False)
     kv = kvpool.Blocks(ledger, 100).kv_pool("full", page_size=PAGE)
     states = kvpool.Blocks(ledger, 2).state_pool("states")
@@ -205,7 +242,7 @@ def test_pages_go_with_the_checkpoint_that_they_need():
             ledger.extend(leases, len(ids))
             ledger.commit(leases, len(ids))
             cache.insert(seq, ids, checkpoint=state)
-    assert kv.usage().cached == 7 + 9
+    assert kv.usage().cached == 5 + 7 + 9
 
 
 @pytest.mark.parametrize("forgotten_by", [None, "forget", "clear"])

@@ -97,7 +97,8 @@ void DeviceTier::evict(Pool& short_one, int64_t count) {
       // A window serves from its last pages, so the first ones go first.
       if (left < run.length) pool->sharing.split(run, run.start + left);
       pool->uncache(run);
-      if (order.has_learned()) node = drop_unserved(node);
+      // While there is room, the pages show the next request where to leave a checkpoint.
+      if (order.has_learned() && has_it(columns[counted])) node = drop_unserved(node);
     }
     prune(node);
   }

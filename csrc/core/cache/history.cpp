@@ -85,8 +85,9 @@ History::Bucket& History::bucket_of(uint64_t hash) {
 }
 
 void History::evicted(const TokenNode& node, int64_t from, int64_t to, Stamp& stamp) {
-  if (!stamp.waiting) return;
-  stamp.waiting -= std::min(stamp.waiting, (to - from) * page_size_);
+  if (!stamp.waiting || is_forgetting) return;
+  int64_t tokens = std::min(stamp.waiting, (to - from) * page_size_);
+  stamp.waiting -= tokens, returns.evicted(tokens);
   if (returns.now() - stamp.since >= Returns::kHorizon) return;
   auto first = std::ranges::upper_bound(node.marks, from, {}, &TokenNode::Mark::page);
   auto last = std::ranges::upper_bound(node.marks, to, {}, &TokenNode::Mark::page);

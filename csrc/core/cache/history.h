@@ -35,6 +35,7 @@ class History {
   void clear();
 
   Returns returns;
+  bool is_forgetting = false;  // then what is evicted leaves no ghosts
 
  private:
   struct Ghost {

@@ -25,6 +25,8 @@ void HostTier::mirror(Prefix on_device, std::vector<int64_t> from, Visit visit, 
                       Site site) {
   // What it has of the prefix is touched first, and so outlasts the eviction that makes room.
   Prefix known = end_node_at(locate(on_device));
+  if (history && known.pages == on_device.pages)  // as on the device
+    visit = pieces_of(*known.node, device_.counted).front().stamp.visit;
   int64_t room, pages, bytes;
   std::vector<Gap> gaps;
   auto plan = [&] {

@@ -48,6 +48,10 @@ void PrefixCache::insert(const Insertion& insertion, Site site) {
   }
 
   if (device_.history && pages) visit_late(ids, known, salt);
+  // What ends where earlier requests went too shares the fate of their pages, not of its own rest.
+  const Run* junction =
+      device_.history && known.pages == pages ? device_.last_run(device_.counted, known) : nullptr;
+  std::optional<Visit> shared = junction ? std::optional(junction->stamp.visit) : std::nullopt;
   Prefix prefix = device_.grow(known, ids, pages, salt);
   for (Lease* lease : leases_) {
     if (lease && lease->ids.forked) tell_forks(*lease, insertion);
@@ -59,7 +63,7 @@ void PrefixCache::insert(const Insertion& insertion, Site site) {
     ledger_.record(lease->serial << 32 ^ pages);
     if (ids.size()) ledger_.settle_salt(*lease, shared_salt(salt));
     if (insertion.before_pass) ledger_.promise(*lease);
-    Adoption how{arrival_of(*lease, insertion.before_pass), lease->ids.on_device};
+    Adoption how{arrival_of(*lease, insertion.before_pass), shared.value_or(lease->ids.on_device)};
     if (reach == Reach::checkpoint) {
       adopt_checkpoint(*lease, i, prefix, how, site);
       continue;

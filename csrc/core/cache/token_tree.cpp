@@ -105,12 +105,15 @@ void TokenTree::forget(const std::string& salt) {
 }
 
 bool TokenTree::may_join(Visit earlier, Visit later) const {
-  return earlier == later || !history || !history->returns.has_evidence();
+  return earlier == later || (earlier.is_late() && later.is_late()) || !history ||
+         !history->returns.has_evidence();
 }
 
 void TokenTree::clear(TokenNode& root) {
+  if (history) history->is_forgetting = true;
   remove_below(root);
   remove(root);
+  if (history) history->is_forgetting = false;
 }
 
 uint64_t TokenTree::key_of(const int64_t* first_page) const {

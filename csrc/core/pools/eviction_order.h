@@ -143,7 +143,8 @@ class EvictionOrder {
         break;
       }
     }
-    return *(oldest.first > (1 + returns_->share_hit()) * least.first ? least : oldest).second;
+    bool is_clear = oldest.first > (1 + returns_->share_hit()) * least.first;
+    return *(is_clear && !returns_->is_behind_lru() ? least : oldest).second;
   }
 
   T* chosen_ = nullptr;

@@ -8,6 +8,7 @@ namespace {
 
 constexpr int64_t kEvidence = 128;       // requests that came back, before anything is concluded
 constexpr double kKept = 1 - 1.0 / 256;  // of what it has counted, from one epoch to the next
+constexpr double kRegretKept = 1 - 1.0 / 32;
 // How many requests it takes to outweigh what is expected of all kinds at one age, of one kind, and
 // of one kind at one age.
 constexpr double kDoubtOfAll = 2, kDoubtOfKind = 2, kDoubtOfAge = 4;
@@ -37,6 +38,11 @@ Visit classify(int turn, int uses, Visit::Request request) {
           uint8_t((2 * stage + !uses) * kShapes + shape)};
 }
 
+// To zero in the end, since subnormal numbers are slow.
+void fade(double& count, double kept = kKept) {
+  count = count < 1e-30 && count > -1e-30 ? 0 : count * kept;
+}
+
 void each_bit(uint64_t bits, auto visit) {
   for (; bits; bits &= bits - 1) visit(std::countr_zero(bits));
 }
@@ -61,6 +67,8 @@ void Returns::begin_waiting(int index, int64_t tokens, size_t stock, int64_t cos
   Kind& kind = kinds_[index];
   used_ |= uint64_t{1} << index;
   kind.by_epoch[now_ % kHorizon] += tokens;
+  by_epoch_[now_ % kHorizon] += tokens;
+  cached_ += tokens;
   kind.by_age[0] += tokens;
   kind.tokens += double(tokens);
   kind.cost[stock] += double(cost);
@@ -69,18 +77,32 @@ void Returns::begin_waiting(int index, int64_t tokens, size_t stock, int64_t cos
 void Returns::end_waiting(int index, Epoch since, int64_t tokens, Outcome outcome) {
   bool came_back = outcome != Outcome::none;
   if (came_back) (outcome == Outcome::hit ? hit_ : missed_) += double(tokens);
+  if (came_back) compare_with_lru(since, tokens, outcome == Outcome::hit);
+  if (outcome != Outcome::missed) cached_ -= tokens;
   if (now_ - since >= kHorizon) return;
   Kind& kind = kinds_[index];
   int age = kAgeOf[now_ - since];
   if (came_back) kind.came_back[age] += double(tokens);
   tokens = std::min(tokens, kind.by_epoch[since % kHorizon]);  // those of evicted pages are rough
   kind.by_epoch[since % kHorizon] -= tokens;
+  by_epoch_[since % kHorizon] -= tokens;
   kind.by_age[age] -= tokens;
   // On average it has waited through half of this epoch.
   if (came_back) kind.waited[age] += double(tokens) / 2;
 }
 
+// LRU would have as many tokens as the tier has, and the youngest. The order within an epoch is not
+// known, so the one at that edge counts for neither.
+void Returns::compare_with_lru(Epoch since, int64_t tokens, bool hit) {
+  int64_t younger = 0;
+  for (Epoch age = 0; age < std::min(now_ - since, kHorizon) && younger <= cached_; ++age)
+    younger += by_epoch_[(now_ - age) % kHorizon];
+  if (hit && younger > cached_) regret_ = std::max(regret_ - double(tokens), -bearable_regret());
+  if (!hit && younger + by_epoch_[since % kHorizon] <= cached_) regret_ += double(tokens);
+}
+
 void Returns::forget_waiting() {
+  by_epoch_ = {};
   for (Kind& kind : kinds_) kind.by_epoch = {}, kind.by_age = {};
 }
 
@@ -88,13 +110,14 @@ bool Returns::has_evidence() const { return requests_ >= kEvidence; }
 
 void Returns::tick() {
   ++now_;
-  recent_requests_ *= kKept, hit_ *= kKept, missed_ *= kKept;
+  fade(recent_requests_), fade(hit_), fade(missed_), fade(regret_, kRegretKept);
+  by_epoch_[now_ % kHorizon] = 0;
   each_bit(used_, [this](int index) {
     Kind& kind = kinds_[index];
     for (int age = 0; age < kAges; ++age) {
       // Those of the youngest began, on average, halfway through the epoch.
-      kind.waited[age] = kind.waited[age] * kKept + double(kind.by_age[age]) / (age ? 1 : 2);
-      kind.came_back[age] *= kKept;
+      fade(kind.waited[age]), fade(kind.came_back[age]);
+      kind.waited[age] += double(kind.by_age[age]) / (age ? 1 : 2);
     }
     for (int age = 0; age < kAges; ++age) {
       int64_t aged = kind.by_epoch[(now_ - kAgeStarts[age + 1]) % kHorizon];
@@ -102,8 +125,8 @@ void Returns::tick() {
       if (age + 1 < kAges) kind.by_age[age + 1] += aged;
     }
     kind.by_epoch[now_ % kHorizon] = 0;
-    kind.tokens *= kKept;
-    for (double& cost : kind.cost) cost *= kKept;
+    fade(kind.tokens);
+    for (double& cost : kind.cost) fade(cost);
   });
 }
 

@@ -22,6 +22,8 @@ struct Visit {
   Visit again(Request request) const;
   // Of the new pages that follow these.
   Visit continued(Request request) const;
+  // Later turns are not told apart.
+  bool is_late() const { return turn > 16; }
   bool operator==(const Visit&) const = default;
 };
 
@@ -50,12 +52,16 @@ class Returns {
   // `cost` is in units of that stock. A window or a checkpoint adds cost, and no tokens.
   void begin_waiting(int kind, int64_t tokens, size_t stock, int64_t cost);
   void end_waiting(int kind, Epoch since, int64_t tokens, Outcome outcome);
+  // They go on waiting.
+  void evicted(int64_t tokens) { cached_ -= tokens; }
   // Once for each request of which any token came back, after `end_waiting`.
   void count_request() { ++requests_, ++recent_requests_; }
   // Whoever waits now will never be seen again.
   void forget_waiting();
 
   bool has_evidence() const;
+  // Whether LRU would lately have hit clearly more, as just after the traffic has changed.
+  bool is_behind_lru() const { return regret_ > bearable_regret(); }
   // Of the tokens that came back, the share that was still cached.
   double share_hit() const { return hit_ / (hit_ + missed_ + 1); }
   // For each unit of that stock.
@@ -73,6 +79,8 @@ class Returns {
     Epoch learned_at = ~Epoch{0};
   };
 
+  void compare_with_lru(Epoch since, int64_t tokens, bool hit);
+  double bearable_regret() const { return double(epoch_tokens_) + 2 * doubt_; }
   void tick();
   void learn_of_all();
   void learn(int kind);
@@ -83,7 +91,10 @@ class Returns {
   uint64_t used_ = 0;  // a bit for each kind
   int64_t requests_ = 0;
   double recent_requests_ = 0, hit_ = 0, missed_ = 0, doubt_ = 0;
-  ByAge rate_ = {};  // of all kinds together
+  std::array<int64_t, kHorizon> by_epoch_ = {};  // of all kinds together
+  int64_t cached_ = 0;                           // of those tokens
+  double regret_ = 0;                            // LRU's recent hits, less the tier's own
+  ByAge rate_ = {};                              // of all kinds together
   std::array<double, kKinds> group_factor_ = {};
   std::vector<Kind> kinds_;
 };

@@ -225,6 +225,43 @@ def test_pages_that_backups_share_do_not_keep_a_request_waiting(start):
     assert figure(server, "saves") >= 2
 
 
+def test_a_backup_is_copied_before_a_step_with_no_pass_zeroes_its_block(start):
+    server = start(
+        "hybrid",
+        server=CheckedServer,
+        kind="pool",
+        host=400,
+        blocks=31,
+        budget=1024,
+        caching=False,
+        overlap=True,
+        scheduling_policy="priority",
+        scheduler_reserve_full_isl=False,
+        max_model_len=400,
+        long_prefill_token_threshold=192,
+    )
+    server.submit("takes its block", [1] * (server.manager.groups.sizes[0] - 1), 20, priority=5)
+    server.submit("is saved", [2] * 5, 20, priority=9)
+    server.step()
+    server.submit("fills the rest", [3] * 190, 1, priority=0)
+    server.submit("preempts the taker and itself", [4] * 390, 2, priority=3)
+    server.step()
+    plan = server.step()[0]
+    assert plan.new_block_ids_to_zero
+    assert not plan.total_num_scheduled_tokens
+    server.drain()
+    assert sorted(finish(server)) == [1, 2, 20, 20]
+
+
+def test_a_request_that_may_skip_nothing_gets_no_backup(start):
+    server = start("attention", server=CheckedServer, kind="pool", blocks=24, host=400)
+    for n in range(4):
+        server.submit(f"req-{n}", [n] * 40, 130)
+        server.requests[-1].prefix_cache_hit_limit = 0  # as for prompt logprobs
+    server.drain()
+    assert server.preemptions > 0 == figure(server, "saves")
+
+
 def test_a_step_during_a_sleep_copies_nothing(crowded):
     from vllm.v1.core.sched.interface import PauseState
 

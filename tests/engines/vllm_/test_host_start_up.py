@@ -9,11 +9,12 @@ import torch
 from engines.vllm_.test_serving_events import Router
 from vllm.distributed import kv_events
 from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.worker.extensible_kv_cache import ExtensibleKVCache
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvpool._util import host_memory
 from kvpool.integrations.vllm._serve.regions import regions
-from tools.engines.vllm.rig import planning
+from tools.engines.vllm.rig import extensible, planning
 from tools.engines.vllm.rig.server import chats
 
 
@@ -72,7 +73,10 @@ def test_the_memory_is_for_all_workers_together_and_one_line_says_what_it_holds(
 
 @pytest.mark.parametrize("layout", list(KVCacheLayout), ids=lambda layout: layout.name)
 @pytest.mark.parametrize("model", ["attention", "window", "convolution", "DeepSeek V4"])
-def test_a_blocks_regions_are_its_bytes_in_every_layer_and_no_others(monkeypatch, layout, model):
+@pytest.mark.parametrize("extends", [False, True], ids=["fixed", "extensible"])
+def test_a_blocks_regions_are_its_bytes_in_every_layer_and_no_others(
+    monkeypatch, layout, model, extends
+):
     shapes = planning.shapes
     several = {"attention": [shapes.full()] * 3, "convolution": [shapes.full(), shapes.state()] * 2}
     monkeypatch.setattr(shapes, "HEADS", 2)
@@ -84,6 +88,13 @@ def test_a_blocks_regions_are_its_bytes_in_every_layer_and_no_others(monkeypatch
         return
     (config,) = core.model_executor.planned
     caches = allocate_kv_cache(config, torch.device("cpu"), layout)
+    if extends:
+        extensible.turn_on(monkeypatch)
+        memory = ExtensibleKVCache(config, torch.device("cpu"), layout)
+        caches = allocate_kv_cache(config, torch.device("cpu"), layout, allocate=memory.allocate)
+        config.num_blocks -= 3  # what is left after the warm-up
+        memory.commit(config.num_blocks)
+        caches |= memory.committed_views(config, layout) or {}
     found = regions(config, caches)
     for region in found:
         region[5] += 1

@@ -6,7 +6,7 @@ from engines.vllm_.test_whole_engine import DRAFTERS, TIGHT, conversation, trans
 from engines.vllm_.test_whole_engine_features import PROMPT, transformers_answer
 from vllm.lora.request import LoRARequest
 
-from tools.engines.vllm.rig import drafts, kernels, models, vision
+from tools.engines.vllm.rig import drafts, extensible, kernels, models, vision
 
 HOST = {"additional_config": {"kvpool": {"host_memory": "64MiB"}}}
 
@@ -120,6 +120,29 @@ def test_adapters_and_salts_keep_their_own_kv_on_the_host(engine):
             assert server.cached == [hit]
         push_out(server)
     assert figures(server)[0] >= 3 * 64
+
+
+@pytest.mark.parametrize("model", ["attention", "mamba2"])
+def test_every_layer_of_a_gpus_extensible_cache_comes_back(engine, monkeypatch, model):
+    extensible.turn_on(monkeypatch)
+    server, prompt = engine(model, blocks=TIGHT[model][0], **HOST), models.text(1, 70)
+    for _ in range(2):
+        assert models.is_greedy(model, prompt, server.answer([prompt], 8)[0])
+        push_out(server), push_out(server, 80)
+    assert figures(server)[0]
+
+
+def test_a_turn_may_end_while_its_request_is_on_the_host(engine):
+    server, first, more = engine(overlap=True, blocks=16, **HOST), models.text(58, 100), [5] * 9
+    server.submit("other", models.text(8, 120), 30)
+    server.submit("session", first, 8, resumable=True)
+    answer = server.finish("session")[0]
+    assert figures(server)[1] == 1
+    assert not server.scheduler.requests["session"].num_computed_tokens
+    server.step(5)
+    server.submit("session", more, 6, resumable=True)
+    assert models.is_greedy("attention", [*first, *answer[:-1], *more], server.finish("session")[0])
+    server.core.abort_requests(["session"])
 
 
 def test_a_picture_comes_back_from_the_host_and_outlasts_a_preemption(engine):

@@ -40,6 +40,9 @@ class Backups:
             return False
         if any(map(_internal.is_pinned, owner.leases)):
             return False
+        least = tokens if self._has_states else max(committed, 1)
+        if request.prefix_cache_hit_limit is not None and request.prefix_cache_hit_limit < least:
+            return False
         heir = allocation.shrink_to(tokens)
         blocks = sum(
             len(lease.pages) - lease.pages.count(0) if isinstance(lease, KVLease) else 1
@@ -49,7 +52,6 @@ class Backups:
             backup = self._store.save(owner, keep_shared=True)
         except PoolExhaustedError:
             return False
-        least = tokens if self._has_states else max(committed, 1)
         self.saved[request.request_id] = Saved(
             backup, heir, tokens, least, blocks - backup.kept, request.has_failed_kv_load
         )

@@ -246,10 +246,10 @@ class Manager(Readings):
             checkpoints.clear()
         return offers
 
-    def end_step(self, *, runs_a_pass: bool) -> Copies | None:
+    def end_step(self, *, writes: bool) -> Copies | None:
         """A step that touches no block leaves its copies to the next: the device may be asleep."""
         starts_a_load, self._starts_a_load = self._starts_a_load, False
-        if not runs_a_pass and not starts_a_load:
+        if not writes and not starts_a_load:
             return None
         plan = self.groups.blocks.take_plan()
         while self._written_inside:

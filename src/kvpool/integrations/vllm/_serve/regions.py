@@ -10,19 +10,20 @@ import torch
 
 def regions(config: Any, caches: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
     """Views of `[blocks, bytes]` that cover every layer once. The groups' layers overlay each
-    other in one allocation, and where they touch they become one view."""
-    spans = defaultdict[int, list[tuple[int, int]]](list)  # by their stride
+    other, and where they touch they become one view. All may lie in one storage, or, in the
+    extensible cache that a GPU has by default, each in one of its own."""
+    spans = defaultdict[tuple[int, int], list[tuple[int, int]]](list)  # by storage and stride
+    raw: dict[int, torch.Tensor] = {}
     for placed in config.kv_cache_tensors:
         for name in placed.layers:
-            spans[placed.block_stride] += _of_first_block(caches[name], placed.block_stride)
-    layers = [caches[placed.layers[0]] for placed in config.kv_cache_tensors]
-    if len({id(layer.untyped_storage()) for layer in layers}) > 1:
-        raise RuntimeError("kvpool needs a worker's KV cache to be one allocation")
-    raw = torch.empty(0, dtype=torch.uint8, device=layers[0].device)
-    raw.set_(layers[0].untyped_storage())
+            cache, storage = caches[name], caches[name].untyped_storage()
+            raw[storage.data_ptr()] = cache.new_empty(0, dtype=torch.uint8).set_(storage)
+            spans[storage.data_ptr(), placed.block_stride] += _of_first_block(
+                cache, placed.block_stride
+            )
     return [
-        raw.as_strided((config.num_blocks, stop - start), (stride, 1), start)
-        for stride, each in spans.items()
+        raw[address].as_strided((config.num_blocks, stop - start), (stride, 1), start)
+        for (address, stride), each in spans.items()
         for start, stop in _merged(each)
     ]
 

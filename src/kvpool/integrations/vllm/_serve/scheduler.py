@@ -94,7 +94,9 @@ class Serving(Base):
         manager.may_back_up = True  # any other preemption is for a reset
         plan = super().schedule(*args, **kwargs)
         manager.may_back_up = False
-        if copies := manager.end_step(runs_a_pass=bool(plan.total_num_scheduled_tokens)):
+        # A worker zeroes new blocks even if all who got them were preempted again.
+        writes = bool(plan.total_num_scheduled_tokens or plan.new_block_ids_to_zero)
+        if copies := manager.end_step(writes=writes):
             plan.kvpool_copies = copies
         if pins.slid:
             self.deferred_frees.append((in_flight, pins.slid))
@@ -204,6 +206,8 @@ class Serving(Base):
         super()._update_waiting_for_remote_kv(request)
 
     def _handle_stopped_request(self, request: Any) -> Any:
+        # Its last token may have been in flight when it was preempted.
+        self.kv_cache_manager.backups.drop(request.request_id, "its turn ended")
         finished = super()._handle_stopped_request(request)
         # A session's state cannot give back the drafts or the step that went past its turn's end.
         groups = self.kv_cache_manager.groups

@@ -31,6 +31,10 @@ class Share:
 
     def __init__(self, worker: Any) -> None:
         runner, ranks = worker.model_runner, worker.parallel_config.tensor_parallel_size
+        if not hasattr(runner, "kv_caches_by_layer"):
+            raise NotImplementedError(
+                f"kvpool's host_memory cannot find the cache of a {type(runner).__name__}"
+            )
         config = runner.kv_cache_config
         self.whole = regions(config, runner.kv_caches_by_layer) if config.kv_cache_tensors else []
         self.is_slice = (

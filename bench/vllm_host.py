@@ -52,7 +52,7 @@ def start(kind: str, layers: list[shapes.Layer], device_tokens: int, host_times:
         options["kv_transfer_config"] = KVTransferConfig(
             kind, kv_role="kv_both", kv_connector_extra_config={"cpu_bytes_to_use": size}
         )
-    if kind.startswith("kvpool"):
+    if kind == "kvpool":
         return Server(layers, kind="pool", host=blocks * host_times, **options)
     return Server(layers, kind="stock", **options)
 
@@ -133,18 +133,25 @@ def compare(runs: dict[str, Run]) -> None:
         run.server.scheduler.shutdown()
 
 
+def hits_of_the_device(arrivals: list[Arrival]) -> dict[str, int]:
+    """With no host, at 150 GiB of Llama-3.1-8B's KV, most of which the few requests leave free."""
+    servers = {kind: start(kind, [FULL], 1_228_800, 0) for kind in ("stock", "kvpool")}
+    runs = {kind: Run(server, arrivals, 1, load=8) for kind, server in servers.items()}
+    compare(runs)
+    return {kind: run.counts["hit"] for kind, run in runs.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--traces", type=Path, required=True, help="the Mooncake trace's folder")
-    parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK), metavar="WORK")
+    parser.add_argument("--only", nargs="*", choices=WORK, default=list(WORK), metavar="WORK")
     parser.add_argument("--requests", type=int, help="at most this many")
     args = parser.parse_args()
     enable_envs_cache()  # as the engine core does
-    kinds = "stock", *CONNECTORS, "kvpool"
+    kinds, file = ("stock", *CONNECTORS, "kvpool"), args.traces / "mooncake_conversation.jsonl"
     print(f"| Work | Figure | {' | '.join(kinds)} |\n|---|---|{'--:|' * len(kinds)}")
     for name in args.only:
         layers, count, longer = WORK[name]
-        file = args.traces / "mooncake_conversation.jsonl"
         arrivals = traces.read(file, min(count, args.requests or count))[0]
         servers = {kind: start(kind, layers, DEVICE_TOKENS, HOST_TIMES) for kind in kinds}
         runs = {kind: Run(server, arrivals, longer, LOAD) for kind, server in servers.items()}
@@ -155,6 +162,8 @@ def main() -> None:
             "scheduler time": [f"{run.seconds:.2f} s" for run in runs.values()],
         }.items():
             print(f"| {name} | {figure} | {' | '.join(cells)} |", flush=True)
+    hits = hits_of_the_device(traces.read(file, args.requests)[0])
+    print(f"| attention, no host | hit tokens | {hits['stock']:,} | | | {hits['kvpool']:,} |")
 
 
 if __name__ == "__main__":

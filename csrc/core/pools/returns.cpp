@@ -38,10 +38,8 @@ Visit classify(int turn, int uses, Visit::Request request) {
           uint8_t((2 * stage + !uses) * kShapes + shape)};
 }
 
-// To zero in the end, since subnormal numbers are slow.
-void fade(double& count, double kept = kKept) {
-  count = count < 1e-30 && count > -1e-30 ? 0 : count * kept;
-}
+// Not quite to zero, since subnormal numbers are slow.
+void fade(double& count, double kept = kKept) { count = count * kept + 1e-30; }
 
 void each_bit(uint64_t bits, auto visit) {
   for (; bits; bits &= bits - 1) visit(std::countr_zero(bits));

@@ -11,7 +11,7 @@ from typing import Any
 from tools.engines.vllm.rig import models
 from tools.engines.vllm.rig.serve import Served
 
-CHATS, HISTORY, CLIENTS = 16, 1024, 3
+CHATS, HISTORY, CLIENTS = 12, 512, 2
 QUESTION = ANSWER = 16
 DEVICE_BLOCKS = CHATS * HISTORY // 4 // 16
 KINDS: dict[str, dict[str, Any]] = {

@@ -96,7 +96,7 @@ class Backups:
             saved.allocation.owner
             for id, saved in self.saved.items()
             if requests.get(id) is saved.allocation.request
-            and saved.allocation.request.status is _vllm.RequestStatus.PREEMPTED
+            and requests[id].status is _vllm.RequestStatus.PREEMPTED
         ]
 
     def _take(self, request_id: str) -> Saved:

@@ -64,6 +64,8 @@ def test_a_capture_has_the_state_between_two_passes_in_flight(cluster):
     c = cluster("full states")
     seq, state = leases = c.cache.match(req := c.owner(), ids(9))
     c.ledger.extend(leases, 8)
+    with pytest.raises(ValueError, match="take the plan first"):
+        state.capture(req)
     c.step()
     with c.ledger.pin([req], "prefill"):
         c.forward(leases, ids(8))

@@ -51,6 +51,11 @@ Lease* Ledger::copy_state(Lease& state, Owner& owner, bool is_capture, Site site
   require_open(owner, *state.pool, 1, site);
   require_computed(state, is_capture ? "a capture" : "a fork of a state");
   if (!is_capture) require_at_rest(state, "forked", site);
+  if (const Blocks* blocks = units_of(state).blocks;
+      blocks && state.tokens() > state.committed() && state.progress_.grown_in == blocks->step) {
+    bad_argument("a capture would copy the ", describe(state), " before the pass that it was ",
+                 "extended for: take the plan first");
+  }
   if (!admission.admit(*state.pool, 1, /*kept=*/1)) return nullptr;
   if (state.tokens()) share_origin(state);
   Grant grant(*this, owner, site);

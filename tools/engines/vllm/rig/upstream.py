@@ -71,7 +71,8 @@ class PoolTables:
     """And those of the block pool."""
 
     def __init__(self, manager):
-        vars(self).update(vars(manager.block_pool))
+        self.get_num_free_blocks = manager.block_pool.get_num_free_blocks
+        self.free_blocks = manager.block_pool.free_blocks
         self._manager, self.num_gpu_blocks = manager, manager.kv_cache_config.num_blocks
 
     @property

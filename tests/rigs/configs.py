@@ -41,6 +41,7 @@ KIMI = {"kda_layers": [1, 2, 3, 5, 6], "full_attn_layers": [4, 7], "num_heads": 
 CONV_LAYERS = ["conv", "full_attention"] * 3 + ["conv"]
 MIXED = ["full_attention", "sliding_attention", "sliding_attention"] * 2 + ["full_attention"]
 LONGCAT = {"num_layers": 3, "num_hidden_layers": 6, "head_dim": 8, "zero_expert_num": 1}
+LONGCAT |= {"num_experts_per_tok": 2}  # with one, transformers 5.17 fails by itself
 
 CASES = [
     *((name, HEADS) for name in ("cohere", "gemma", "glm", "glm4", "glm4_moe", "granite")),

@@ -6,7 +6,7 @@ import kvpool
 from kvpool._replay import builtin, traces
 from kvpool._replay.scheduler.request import Ending
 from kvpool._replay.traces import Arrival
-from kvpool.models import from_config
+from kvpool.models import ModelSpec, from_config
 
 ROOMY = {"memory": 1 << 19, "chunk": 16}
 PROMPT = Arrival(0, 47, 3, (1, 2), 20)  # Its checkpoint is at 40.
@@ -98,13 +98,25 @@ def test_every_committed_token_was_written(sized, device, monkeypatch, drafts):
 def test_a_real_hybrid_hits_every_checkpoint_that_an_earlier_prompt_left(sized, public_data):
     trace = traces.read(public_data / "traces" / "mooncake_conversation.jsonl")[0][:1000]
     prompts = [each._replace(output_tokens=1) for each in trace]
-    left, hits = set(), 0
+    left, seen, hits = set(), set(), 0
     for each in prompts:
         blocks = tuple(each.blocks[: (each.prompt - 1) // 512])
-        hits += 512 * max((n for n in range(len(blocks) + 1) if blocks[:n] in left), default=0)
-        left.add(blocks)
+        prefixes = [tuple(each.blocks[:n]) for n in range(each.prompt // 512 + 1)]
+        usable = prefixes[: len(blocks) + 1]
+        hits += 512 * max((len(prefix) for prefix in usable if prefix in left), default=0)
+        left |= {blocks, max((prefix for prefix in usable if prefix in seen), key=len, default=())}
+        seen.update(prefixes)
     model = from_config(public_data / "configs" / "Qwen3.5-35B.json")
     sizes = {"memory": 1 << 42, "page_size": 512, "chunk": 8192, "max_running": 1}
     summary = sized(model, prompts, "meta", **sizes).run()
     assert summary.ok
     assert summary.prefix_hit_tokens == hits > 0
+
+
+@pytest.mark.parametrize("host_cache", [False, True])
+def test_long_prompts_do_not_push_each_others_windows_out(sized, host_cache):
+    model = ModelSpec((kvpool.KVSpec(1, 1, 8), kvpool.KVSpec(1, 1, 8, window=16)), None)
+    prompts = [(1 + 10 * n, 2 + 10 * n) for n in range(8)] * 2
+    trace = [Arrival(n * 10**7, 1025, 1, blocks, 512) for n, blocks in enumerate(prompts)]
+    sizes = {"memory": 1 << 19, "page_size": 16, "chunk": 128, "host_cache": host_cache}
+    assert sized(model, trace, "meta", **sizes).run().prefix_hit_tokens == 8 * 1024

@@ -19,17 +19,17 @@ class Prefixes:
         self._page_size = kv[0].page_size
         self._has_host = host is not None
         # Where a prefix is served only if a checkpoint or a window was left at its end.
-        self._needs_stops = bool(states) or (self._has_host and any(p.spec.window for p in kv))
+        self._needs_stops = bool(states) or any(pool.spec.window for pool in kv)
 
     def match(self, request: Request) -> None:
         """Gives a request that holds nothing its longest cached prefix, which may be empty."""
         ids = request.prompt_ids = request.token_ids(0, request.prompt)
-        stops = {self._branch_point(request)} if self._needs_stops else set()
-        if self._has_host:
+        stops: set[int] = set()
+        if self._has_host or self._needs_stops:
             probe = self.cache.probe(ids)
             request.loaded = probe.on_host
             if self._needs_stops:
-                stops.add(probe.known)
+                stops = {self._branch_point(request), probe.known}
         request.hold(self.cache.match(request.owner, ids))
         request.launched = request.committed
         request.stops = sorted(stop for stop in stops if stop > request.launched)
@@ -45,9 +45,8 @@ class Prefixes:
         if request.captures and request.captures[0].tokens == tokens:
             checkpoint = request.captures.pop(0)
             checkpoint.commit()
-        windows: Literal["all", "last", "none"] = "all"
-        if self._has_host:
-            windows = "last" if tokens in request.stops else "none"
+        # A window pool has room for one window of each prefix, and not for all of its pages.
+        windows: Literal["last", "none"] = "last" if tokens in request.stops else "none"
         known = request.prompt_ids
         ids = known[:tokens] if tokens <= len(known) else request.token_ids(0, tokens)
         self.cache.insert(request.seqs, ids, checkpoint=checkpoint, windows=windows)

@@ -9,15 +9,19 @@ import torch
 from rigs.configs import CASES, SIZED_ONLY, SIZES, SMALL
 
 from kvpool.models import from_config
-from kvpool.models._families import FAMILIES, SIZED_WRAPPERS, WRAPPERS
+from kvpool.models._families import FAMILIES
+from kvpool.models._wrappers import SIZED_WRAPPERS, WRAPPERS
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 transformers = pytest.importorskip("transformers", minversion="5.27")
 pytestmark = pytest.mark.ignores_strict
 EVERY = CASES + SIZED_ONLY
-# transformers has no code of these names.
+# transformers has no code of these names. test_engine_sizes.py has the engines' sizes for most.
 ELSEWHERE = {"bailing_moe", "deepseek_v41_text", "ernie4_5_moe_vl", "k2_horizon", "kimi_k2"}
-ELSEWHERE |= {"mimo_v2"}
+ELSEWHERE |= {"bailing_moe_v3_vl_text", "deepseek_vl_v2_text", "ernie5_5_moe", "gigachat3_5"}
+ELSEWHERE |= {"gigachat4", "hy_v4_flash_text", "interns2_mobius_text", "iquest_q1"}
+ELSEWHERE |= {"kimi_k31_text", "mimo_v2", "phi4mm", "plamo3", "step5"}
+ELSEWHERE |= {name for name in FAMILIES if name.endswith("CausalLM")}
 # Its sizes are vLLM's, so it has a test of its own.
 COMPARED = set(FAMILIES) - ELSEWHERE - {"deepseek_v4"}
 
@@ -35,16 +39,20 @@ def really_cached(config):
         elif config.model_type == "paddleocr_vl_text":
             make = transformers.PaddleOCRTextModel._from_config
         model = make(config, experts_implementation="eager").eval()
-        output = model(input_ids=torch.tensor([[3, 4, 5]]), use_cache=True)
+        output = model(input_ids=torch.tensor([[3, 4, 5, 6]]), use_cache=True)
     kv, state = Counter(), Counter()
-    for index, layer in enumerate((output.get("past_key_values") or output["cache_params"]).layers):
+    index = 0  # among the layers of full attention
+    for layer in (output.get("past_key_values") or output["cache_params"]).layers:
         compressed = getattr(layer, "compressed_states", {})
         for keys in compressed.get("indexer"), getattr(layer, "idx_keys", None):
             if keys is not None:
-                kv["indexer", index] = keys.shape[-1]
+                kv["indexer", index] = keys.numel() / 4
         if getattr(layer, "keys", None) is not None:
             (_, heads, _, key_dim), value_dim = layer.keys.shape, layer.values.shape[3]
             kv[heads, key_dim + value_dim, getattr(layer, "sliding_window", None)] += 1
+            index += not getattr(layer, "sliding_window", None)
+        if config.model_type.startswith("inkling"):
+            continue  # Its convolutions are sized as vLLM pads them.
         if (conv := getattr(layer, "conv_states", {}).get(0)) is not None:
             # transformers also keeps the oldest column, which the next token never reads.
             shapes = [("conv", (conv.shape[1], conv.shape[2] - 1))]
@@ -59,10 +67,9 @@ def predicted(values):
     kv = {(s.heads, s.head_dim + (s.v_head_dim or 0), s.window): s.layers for s in model.kv}
     for extra in model.kv[0]._extras[:1] if model.kv else ():
         kv |= {("indexer", layer): extra.shape[0] for layer in extra.layers}
-    if model.state is None:
-        return kv, {}
-    shapes = tuple((name, shape) for name, (shape, _) in model.state.tensors.items())
-    return kv, {shapes: model.state.layers}
+    tensors = model.state.tensors if model.state else {}
+    shapes = tuple((name, shape) for name, (shape, _) in tensors.items() if name != "rest")
+    return kv, {shapes: model.state.layers} if shapes else {}
 
 
 def test_every_known_type_is_compared():
@@ -83,6 +90,7 @@ def test_sizes_equal_what_the_model_caches(name, settings):
 def test_omitted_keys_take_the_defaults_of_transformers(name):
     bare = {"model_type": name, "hidden_size": 4096, "num_attention_heads": 32}
     windows = {"layer_types": ["sliding_attention", "full_attention"] * 16}
+    convolved = {"layer_types": ["hybrid_sliding", "hybrid"] * 16}
     bare |= {"num_hidden_layers": 32} | {
         "nemotron_h": {"hybrid_override_pattern": "M*" * 16},
         "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 16},
@@ -96,7 +104,9 @@ def test_omitted_keys_take_the_defaults_of_transformers(name):
         "bailing_hybrid": {"num_hidden_layers": 36},
         "longcat_flash": {"num_layers": 16},
         **dict.fromkeys(("beam", "flint", "laguna", "mellum"), windows),
+        **dict.fromkeys(("inkling_text", "inkling2_text", "inkling2_loop_text"), convolved),
         "bamba": {"attn_layer_indices": [1]},
+        **{key: {"num_key_value_heads": 32} for key in ("dots3_note_text", "glm5_next_text")},
         "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 16},
     }.get(name, {})
     assert from_config(bare) == from_config(load(bare).to_dict())

@@ -8,7 +8,8 @@ import torch
 import kvpool
 from kvpool import KVSpec, StateSpec
 from kvpool.models import ModelSpec, from_config
-from kvpool.models._families import FAMILIES, SIZED_WRAPPERS, WRAPPERS
+from kvpool.models._families import FAMILIES
+from kvpool.models._wrappers import SIZED_WRAPPERS, WRAPPERS
 
 BF16, FP32 = torch.bfloat16, torch.float32
 LLAMA = {
@@ -135,7 +136,6 @@ def test_the_config_may_narrow_the_recurrent_state(key):
     [
         ({**LLAMA, "model_type": "rwkv"}, "'rwkv' is not one that .*KVSpec.*--bytes-per-token"),
         ({**KIMI, "dsa_config": {"index_topk": 64}}, "indexer: .*--bytes-per-token"),
-        ({**LING, "architectures": ["BailingMoeV2_5ForCausalLM"]}, "lightning attention"),
         ({**LING, "layer_group_size": 4}, "does not divide num_hidden_layers"),
         ({"model_type": "internvl_chat", "llm_config": {}}, "llm_config.model_type must be"),
         ({"model_type": "mllama", "text_config": LLAMA}, "'mllama' is not one"),

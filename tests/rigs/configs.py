@@ -74,7 +74,7 @@ CASES = [
     ("lfm2_moe", {**HEADS, "layer_types": CONV_LAYERS}),
     ("mamba2", {"num_heads": 8, "head_dim": 16, "n_groups": 2, "state_size": 6}),
     ("nemotron_h", {**HEADS, "hybrid_override_pattern": "M*M-EM*", "mamba_num_heads": 16}),
-    *((name, HEADS) for name in ("hy_v3", "minicpm5_moe", "solar_open")),
+    *((name, HEADS) for name in ("hy_v3", "minicpm5_moe", "nemotron", "solar_open")),
     *((name, {**WINDOW, "layer_types": MIXED}) for name in ("beam", "flint", "laguna", "mellum")),
     ("afmoe", {**WINDOW, "global_attn_every_n_layers": 3}),
     ("bailing_hybrid", {**MLA, "head_dim": 12, "num_hidden_layers": 6, "layer_group_size": 3}),
@@ -104,6 +104,20 @@ STEP = {
     "sliding_window": 5,
     "num_nextn_predict_layers": 1,
 }
+QWEN4 = {**DELTA, "head_dim": 16, "hc_lowrank": 8, "indexer_n_heads": 2, "indexer_kv_heads": 1}
+QWEN4 |= {"indexer_head_dim": 24, "indexer_budget": 8, "indexer_compress_ratio": 2}
+GLM5 = {**INDEXER, "qk_rope_head_dim": 0, "index_kpool": 2, "linear_num_heads": 3}
+DOTS = {**INDEXER, "sliding_window_size": 5, "qk_nope_head_dim": 8, "head_dim": 16}
+DOTS |= {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_kv_lora_rank": 28}
+DOTS |= {"swa_q_lora_rank": 16, "swa_head_dim": 16, "swa_qk_nope_head_dim": 12}
+# Unlike vLLM, transformers keeps a narrower latent in layers without rotation.
+LARGE4 = {**INDEXER, "no_rope_layers": [1] * 7, "kv_source_layers": [0, 1, 2, 3, 4, 5, 3]}
+LARGE4 |= {"indexer_types": ["full"] * 4 + ["shared"] * 3}
+HY_AXES = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+INKLING = {**HEADS, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "swa_head_dim": 16}
+INKLING |= {"sliding_window_size": 5, "d_rel": 4, "rel_extent": 8, "unpadded_vocab_size": 32}
+INKLING |= {"local_layer_ids": [0, 1, 2, 3, 4, 6]}
+LOOP = {"core_start": 3, "core_end": 6, "num_passes": 3, "gate_rank": 4, "is_varloop": False}
 # These can be sized, and the transformers integration refuses them.
 SIZED_ONLY = [
     ("deepseek_v32", INDEXER),
@@ -113,6 +127,13 @@ SIZED_ONLY = [
     ("mimo_v2_flash", {**WINDOW, "num_key_value_heads": 1, "v_head_dim": 8}),
     ("minimax_m3_vl_text", {**HEADS, "rotary_dim": 8, "sparse_attention_config": SPARSE}),
     ("hy_v4", INDEXER),
+    ("hy_v4_vl_text", {**INDEXER, "rope_parameters": HY_AXES}),
+    *((name, QWEN4) for name in ("qwen4_exp_text", "qwen4_moe_text", "qwen4_text")),
+    ("glm5_next_text", {**GLM5, "linear_head_dim": 8}),
+    ("dots3_note_text", DOTS),
+    ("mistral_large4_text", LARGE4),
+    *((name, INKLING) for name in ("inkling_text", "inkling2_text")),
+    ("inkling2_loop_text", {**INKLING, "n_layers_per_attn_res_block": 3, "loop_config": LOOP}),
     ("mistral4", MLA),
     ("muse_glimmer_text", WINDOW),
     ("muse_spark_text", {**WINDOW, "moe_hidden_size": 16}),

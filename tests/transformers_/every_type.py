@@ -7,7 +7,7 @@ import torch
 from rigs.configs import CASES, SIZED_ONLY, SIZES, SMALL
 from transformers_.zoo import transformers
 
-from kvpool.models._families import WRAPPERS
+from kvpool.models._wrappers import WRAPPERS
 
 # Large weights make every token depend on its whole context.
 _TEXT = {**SIZES, **SMALL, "vocab_size": 512, "vocab_size_per_layer_input": 512}

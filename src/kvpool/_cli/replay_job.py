@@ -15,7 +15,8 @@ from kvpool._replay.scheduler.clock import Clock
 from kvpool._replay.scheduler.sizing import Sizes, size_pools, stage_of, with_layers
 from kvpool._replay.traces import Arrival, Source, read
 from kvpool._util.text import format_bytes
-from kvpool.models import ModelSpec, from_config
+from kvpool.models import ModelSpec
+from kvpool.models._served import as_served
 
 _MAX_GENERATED = 10**6
 _MAX_BYTES_PER_TOKEN = 1 << 24
@@ -64,7 +65,7 @@ def model_of(args: argparse.Namespace, tp: int = 1) -> ModelSpec:
         return ModelSpec((KVSpec.mla(1, args.bytes_per_token, dtype=torch.float8_e4m3fn),), None)
     if args.model is None:
         return builtin.MODEL
-    return from_config(args.model, tp=tp, kv_dtype=getattr(torch, name) if name else None)
+    return as_served(args.model, tp=tp, kv_dtype=getattr(torch, name) if name else None)
 
 
 def trace_of(args: argparse.Namespace) -> tuple[list[Arrival], Source]:

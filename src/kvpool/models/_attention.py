@@ -33,6 +33,33 @@ def latent(config: Config, layer: int, kind: str, tp: int) -> KVSpec:
     return KVSpec.mla(1, config.size("kv_lora_rank") + config.size("qk_rope_head_dim", least=0))
 
 
+def dots3(config: Config, layer: int, kind: str, tp: int) -> KVSpec:
+    """Window layers have a latent of their own. transformers saves its sizes by layer."""
+    if kind != FULL:
+        rotary = config.size("swa_head_dim", 256) - config.size("swa_qk_nope_head_dim", 192)
+        own = {"kv_lora_rank": 1024, "qk_rope_head_dim": rotary, "num_attention_heads": 64}
+        config = config.with_overrides({k: config.size(f"swa_{k}", v) for k, v in own.items()})
+    others = ("num_key_value_heads", "q_lora_rank", "head_dim", "qk_nope_head_dim", "v_head_dim")
+    allowed = ("kv_lora_rank", "qk_rope_head_dim", "num_attention_heads", *others)
+    return latent(config.with_overrides(_overrides(config, layer, allowed)), layer, kind, tp)
+
+
+def deepseek_ocr(config: Config, layer: int, kind: str, tp: int) -> KVSpec:
+    """DeepSeek V2's config, in which these two zeros ask for plain attention."""
+    for key in "qk_nope_head_dim", "qk_rope_head_dim":
+        if config.get(key) != 0:
+            raise config.refusal(key, "is not 0, as it is in DeepSeek-OCR")
+    return grouped(config.with_overrides({"head_dim": None}), layer, kind, tp)
+
+
+def inkling(config: Config, layer: int, kind: str, tp: int) -> KVSpec:
+    """Window layers have heads of their own, and no rank copies a head."""
+    prefix = "" if kind == FULL else "swa_"
+    config.split(config.spelling(f"{prefix}num_attention_heads", "num_attention_heads"), tp)
+    heads = config.split(config.spelling(f"{prefix}num_key_value_heads", "num_key_value_heads"), tp)
+    return KVSpec(1, heads, config.size(config.spelling(f"{prefix}head_dim", "head_dim")))
+
+
 def nemotron_h(config: Config, layer: int, kind: str, tp: int) -> KVSpec:
     head_dim = config.size(config.spelling("head_dim", "attention_head_dim"), 128)
     return grouped(config.with_defaults({"head_dim": head_dim}), layer, kind, tp)

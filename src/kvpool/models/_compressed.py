@@ -1,4 +1,4 @@
-"""DeepSeek V4's caches, as vLLM 0.36 lays them out.
+"""Compressed attention: DeepSeek V4 as vLLM 0.36 lays it out, and ERNIE 5.5 as SGLang 1.0.1 does.
 
 An entry stands for several tokens and is packed from several types, so the specs count bytes.
 """
@@ -69,6 +69,24 @@ def deepseek_v41(config: Config, kv_dtype: torch.dtype | None) -> tuple[KVSpec, 
     return _specs(parts)
 
 
+def ernie5(config: Config, kv_dtype: torch.dtype | None) -> tuple[KVSpec, ...]:
+    """V4's most compressed layers, always packed, among layers of sparse latent attention."""
+    form, ratios = _format(config, None), _listed_ratios(config, (-2, 128))
+    rank, rotary = (
+        config.size(f"hybrid_mla_{key}") for key in ("kv_lora_rank", "qk_rope_head_dim")
+    )
+    latent = rank + rank // 128 * torch.float32.itemsize + rotary * torch.bfloat16.itemsize
+    if kv_dtype is not None and kv_dtype.itemsize > 1:
+        latent = (rank + rotary) * kv_dtype.itemsize
+    compressed: list[_Part] = [
+        (config.size("sliding_window"), form.share(form.entry, page=256)),
+        (None, form.share(form.entry, page=256, ratio=128)),
+    ]
+    return _specs(
+        compressed * ratios.count(128) + [(None, latent + form.index_key)] * ratios.count(-2)
+    )
+
+
 def _format(config: Config, kv_dtype: torch.dtype | None) -> _Format:
     width, index = config.size("head_dim"), config.size("index_head_dim")
     index += index // 128 * torch.float32.itemsize
@@ -99,7 +117,7 @@ def _v4_ratios(config: Config) -> list[int]:
 def _listed_ratios(config: Config, allowed: tuple[int, ...]) -> list[int]:
     """The list may go on with the draft layers."""
     layers = config.layer_count()
-    ratios = config.integers("compress_ratios", range(max(allowed) + 1))[:layers]
+    ratios = config.integers("compress_ratios", range(min(allowed), max(allowed) + 1))[:layers]
     if len(ratios) < layers or not set(ratios) <= set(allowed):
         raise config.expected("compress_ratios", f"a list with one of {allowed} for each layer")
     return ratios

@@ -14,6 +14,8 @@ Layout = Callable[[Config], list[str]]
 
 _WINDOWED = {FULL: FULL, SLIDING: SLIDING}
 _HYBRID = {FULL: FULL, "attention": FULL, RECURRENT: RECURRENT, "mamba": RECURRENT}
+_SPARSE = dict.fromkeys(("indexed_attention", "deepseek_sparse_attention"), FULL)
+_HY_SPARSE = {**_SPARSE, "sparse_attention": FULL, "sparse": FULL}
 
 
 def _where(config: Config, kind: str, test: Callable[[int], bool]) -> list[str]:
@@ -64,6 +66,10 @@ def full_every(period: int, key: str | None = None, *, others: str = SLIDING) ->
 mistral = _listed_or(windowed_if_set)
 full_unless_listed = _listed_or(lambda config: _uniform(config, FULL))
 delta_net = full_every(4, "full_attention_interval", others=RECURRENT)
+qwen4 = _listed_or(delta_net, {**_HYBRID, **_SPARSE, "qwen_sparse_attention": FULL})
+glm5 = _listed_or(full_every(4, others=RECURRENT), _HYBRID | _SPARSE)
+hy_v4 = _listed_or(full, _HY_SPARSE)
+hy_v4_flash = _listed_or(lambda config: _uniform(config, FULL), {**_HY_SPARSE, SLIDING: SLIDING})
 
 
 def listed(config: Config) -> list[str]:
@@ -126,8 +132,26 @@ def gemma4(config: Config) -> list[str]:
 
 def indexed(config: Config) -> list[str]:
     """An indexer chooses among the tokens, so all are kept."""
-    names = (FULL, "indexed_attention", "deepseek_sparse_attention", "minimax_m3_sparse")
-    return _listed_or(full, dict.fromkeys(names, FULL))(config)
+    return _listed_or(full, {**_SPARSE, FULL: FULL, "minimax_m3_sparse": FULL})(config)
+
+
+def mistral_large4(config: Config) -> list[str]:
+    kinds = indexed(config)
+    if not config.has("kv_source_layers"):
+        return kinds
+    sources = config.integers("kv_source_layers", range(len(kinds)))
+    if len(sources) != len(kinds):
+        raise config.expected("kv_source_layers", "a list with one entry a layer")
+    return _where(config, NEITHER, lambda layer: sources[layer] != layer)
+
+
+def dots3(config: Config) -> list[str]:
+    for key in "use_dsa", "use_sliding_window":
+        if config.get(key) is False:
+            raise config.refusal(key, "is false, which its loaders read differently")
+    if config.has("layer_types"):
+        return config.per_layer("layer_types", _WINDOWED | _SPARSE)
+    return _where(config, SLIDING, lambda layer: layer >= 2 and layer % 4 != 1)
 
 
 def llama4(config: Config) -> list[str]:
@@ -166,9 +190,54 @@ def longcat(config: Config) -> list[str]:
     return [FULL] * (2 * config.layer_count("num_layers"))
 
 
-def hy_v4(config: Config) -> list[str]:
-    names = ("indexed_attention", "deepseek_sparse_attention", "sparse_attention", "sparse")
-    return _listed_or(full, dict.fromkeys(names, FULL))(config)
+def step5(config: Config) -> list[str]:
+    kinds = config.get(config.spelling("layer_types_with_mtp", "layer_types"))
+    if not isinstance(kinds, list):
+        raise config.expected("layer_types", "a list with one entry a layer")
+    return step3(config.with_overrides({"layer_types": kinds}))
+
+
+def inkling(config: Config) -> list[str]:
+    """Its loaders disagree on which list counts, and on what an omitted one means."""
+    kinds = None
+    if config.has("layer_types"):
+        kinds = config.per_layer("layer_types", {"hybrid": FULL, "hybrid_sliding": SLIDING})
+    if kinds and not config.has("local_layer_ids"):
+        return kinds
+    local = set(config.integers("local_layer_ids", range(config.layer_count())))
+    slides = _where(config, SLIDING, lambda layer: layer in local)
+    if kinds and kinds != slides:
+        raise config.error("local_layer_ids", "and layer_types disagree")
+    return slides
+
+
+def inkling_loop(config: Config) -> list[str]:
+    """The layers in the middle run several times, each with a cache of its own."""
+    if config.flag("loop_share_cache"):
+        raise config.refusal("loop_share_cache", "is set")
+    kinds, loop = inkling(config), config.optional("loop_config")
+    start = loop.size("core_start", config.size("loop_layer_index_start", 6))
+    end = loop.size("core_end", config.size("loop_layer_index_end", 18), most=len(kinds))
+    passes = config.size("loop_num_passes", loop.size("num_passes", 3), most=16)
+    return kinds + kinds[start:end] * (passes - 1)
+
+
+def iquest(config: Config) -> list[str]:
+    if False in (config.get("use_hybrid_layers"), config.get("use_sliding_window")):
+        return [FULL] * config.layer_count()
+    parts = {
+        "first_layers_types": [FULL],
+        "hybrid_layers_types_block": [FULL, SLIDING, SLIDING, SLIDING],
+        "last_layers_types": [FULL] * 3,
+    }
+    lists = config.with_defaults(parts).with_overrides({"num_hidden_layers": None})
+    first, block, last = (
+        [] if lists.get(key) == [] else lists.per_layer(key, _WINDOWED) for key in parts
+    )
+    kinds = first + block * config.size("num_hybrid_layers_block", 21, most=1024) + last
+    if len(kinds) != config.layer_count():
+        raise config.expected("num_hidden_layers", f"{len(kinds)}, as the lists of layers make")
+    return kinds
 
 
 def gpt2(config: Config) -> list[str]:
@@ -205,6 +274,12 @@ def bamba(config: Config) -> list[str]:
     return _attention_at(config, "attn_layer_indices")
 
 
+def gigachat(config: Config) -> list[str]:
+    if config.has("layer_types") or not config.has("full_attention_layers"):
+        return config.per_layer("layer_types", _HYBRID)
+    return _attention_at(config, "full_attention_layers")
+
+
 def jamba(config: Config) -> list[str]:
     period = config.size("attn_layer_period", 8)
     offset = config.size("attn_layer_offset", 4, least=0, most=period - 1)
@@ -224,10 +299,16 @@ def lfm3(config: Config) -> list[str]:
 
 
 def bailing(config: Config) -> list[str]:
+    period = config.size("layer_group_size")
     # vLLM and transformers disagree on the layers of an unfinished group.
-    if not config.has("layer_types") and config.layer_count() % config.size("layer_group_size", 6):
+    if not config.has("layer_types") and config.layer_count() % period:
         raise config.refusal("layer_group_size", "does not divide num_hidden_layers")
-    return full_every(6, "layer_group_size", others=RECURRENT)(config)
+    return full_every(period, others=RECURRENT)(config)
+
+
+def lightning(config: Config) -> list[str]:
+    period = config.size("layer_group_size", 1, least=0) or 1
+    return _where(config, RECURRENT, lambda layer: (layer + 1) % period != 0)
 
 
 def kimi_linear(config: Config) -> list[str]:

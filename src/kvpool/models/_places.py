@@ -7,7 +7,7 @@ from typing import Any
 
 from kvpool.models._config import Config
 from kvpool.models._layouts import BOTH, FULL, RECURRENT, SLIDING
-from kvpool.models._spec import ModelSpec, _language_model, _layer_spec
+from kvpool.models._spec import ModelSpec, _layer_spec, language_model
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Place:
 
 def places(values: Mapping[str, Any], spec: ModelSpec) -> list[Place]:
     """One for each of the model's layers, where `spec` is `from_config(values)`."""
-    config, family = _language_model(Config(values))
+    config, family = language_model(Config(values))
     found = []
     used: Counter[int] = Counter()
     states = 0

@@ -103,14 +103,17 @@ def kimi_delta(config: Config, tp: int) -> Shapes:
 
 def bailing(config: Config, tp: int) -> Shapes:
     """Kimi's delta attention, with the heads of the latent layers."""
-    names = config.get("architectures")
-    if isinstance(names, list) and "BailingMoeV2_5ForCausalLM" in names:
-        raise config.refusal("architectures", "names Ling 2, whose lightning attention is unknown")
     heads = config.split("num_attention_heads", tp)
     # transformers saves the rotary width as head_dim, and this one under another name.
     dim = config.size(config.spelling("linear_head_dim", "head_dim"), 128)
     columns = _columns(config, "short_conv_kernel_size")
     return {"conv": (3 * heads * dim, columns), "ssm": (heads, dim, dim)}
+
+
+def lightning(config: Config, tp: int) -> Shapes:
+    heads = config.split("num_attention_heads", tp)
+    dim = config.size("head_dim", config.size("hidden_size") // (heads * tp))
+    return {"ssm": (heads, dim, dim)}
 
 
 def short_conv(config: Config, tp: int) -> Shapes:

@@ -13,19 +13,44 @@ from kvpool.integrations.transformers import _arguments, _calls, _images, _input
 from kvpool.integrations.transformers._pass import Pass, Row, checked_rows
 from kvpool.integrations.transformers._rope import Rope
 from kvpool.models import from_config
-from kvpool.models._families import SIZED_WRAPPERS
 from kvpool.models._places import places
+from kvpool.models._wrappers import SIZED_WRAPPERS
 
 _THREE_AXES = "positions in three dimensions"
+_INDEXED = (
+    "deepseek_v32",
+    "dots3_note_text",
+    "glm5_next_text",
+    "glm_moe_dsa",
+    "hy_v4",
+    "hy_v4_vl_text",
+    "minimax_m3_vl_text",
+    "mistral_large4_text",
+    "qwen4_exp_text",
+    "qwen4_moe_text",
+    "qwen4_text",
+)
+_ELSEWHERE = (
+    "bailing_moe",
+    "ernie5_5_moe",
+    "gigachat3_5",
+    "gigachat4",
+    "interns2_mobius_text",
+    "iquest_q1",
+    "k2_horizon",
+    "mimo_v2",
+    "phi4mm",
+    "plamo3",
+    "step5",
+)
 _UNSERVED = {
-    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa", "hy_v4", "minimax_m3_vl_text"), "an indexer"),
+    **dict.fromkeys(_INDEXED, "an indexer"),
     **dict.fromkeys(("deepseek_v4", "deepseek_v41_text"), "compressed attention"),
+    **dict.fromkeys(("inkling_text", "inkling2_text", "inkling2_loop_text"), "convolved keys"),
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "hunyuan_vl_text"), _THREE_AXES),
     **dict.fromkeys(("glm4v_text", "glm4v_moe_text", "glm_ocr_text"), _THREE_AXES),
     **dict.fromkeys(("paddleocr_vl_text", "ernie4_5_moe_vl"), _THREE_AXES),
-    **dict.fromkeys(
-        ("bailing_moe", "k2_horizon", "mimo_v2"), "code that is not part of transformers"
-    ),
+    **dict.fromkeys(_ELSEWHERE, "code that is not part of transformers"),
     **dict.fromkeys(SIZED_WRAPPERS, "inputs other than text, which are untested for this type"),
     "llama4_text": "chunked attention",
     "mimo_v2_flash": "a window that is one token wider than its config says",

@@ -3,12 +3,14 @@
 The bytes are those of vLLM 0.36 on Hopper, or of SGLang 1.0.1 for a model that vLLM lacks.
 """
 
+import argparse
 import json
 
 import pytest
 import torch
 
 from kvpool._cli import main
+from kvpool._cli.replay_job import model_of
 from kvpool.models import from_config
 from kvpool.models._served import as_served
 
@@ -165,6 +167,51 @@ def test_such_a_model_replays_and_hits(tmp_path, capsys, config):
     options = ["--memory", "20GiB", "--time-unit", "ms", "--block-size", "512", "--json"]
     assert main(["replay", str(trace), "--model", str(saved(tmp_path, config)), *options]) == 0
     assert json.loads(capsys.readouterr().out)["prefix_hit_tokens"] == 1024
+
+
+SCHEME = {"kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"}}
+MODELOPT = {"quantization_config": {"quant_method": "modelopt", **SCHEME}}
+SPARSE = flat("deepseek_v32", 1, 8)
+DENSE = {"dim": 4096, "n_layers": 32, "n_heads": 32, "n_kv_heads": 8}
+
+
+@pytest.mark.parametrize(
+    ("config", "flag", "token"),
+    [
+        (SPARSE, "fp8", 656 + 132),
+        (SPARSE, "fp8_e4m3", 576 + 132),
+        (SPARSE | MODELOPT, "auto", 576 + 132),
+        (KIMI, "fp8_e4m3", 18_912),
+        (LARGE4, "bfloat16", 78_384),
+        (
+            DENSE | {"quantization": {"quant_method": "compressed-tensors", **SCHEME}},
+            "auto",
+            65_536,
+        ),
+        (DENSE | {"quantization": {"qformat_weight": "fp8_e4m3"}}, "auto", 131_072),
+        (flat("olmo2", 32, 32, torch_dtype="float32"), "auto", 524_288),
+        (flat("olmo2", 32, 32, torch_dtype="float32"), "float32", 1_048_576),
+    ],
+)
+def test_the_commands_take_the_cache_that_vllm_would(tmp_path, config, flag, token):
+    options = argparse.Namespace(model=saved(tmp_path, config), kv_dtype=flag, bytes_per_token=None)
+    assert model_of(options).kv[0].bytes_per_token == token
+
+
+@pytest.mark.parametrize(
+    ("config", "ssm"),
+    [
+        (wrapped("qwen3_5", 4, 16, dtype="float32"), torch.bfloat16),
+        (wrapped("qwen3_5", 4, 16, mamba_ssm_dtype="float32"), torch.float32),
+        (wrapped("minicpmv4_7", 4, 16, mamba_ssm_dtype="float32"), torch.bfloat16),
+        (flat("falcon_h1", 4, 16), torch.bfloat16),
+        (flat("nemotron_h", 2, 16, hybrid_override_pattern="M*"), torch.float32),
+        *((each, torch.float32) for each in (wrapped("qwen4", 4, 16), flat("bamba", 4, 16))),
+    ],
+)
+def test_a_state_has_the_dtype_that_the_engine_gives_it(tmp_path, config, ssm):
+    tensors = as_served(saved(tmp_path, config), tp=1, kv_dtype=None).state.tensors
+    assert (tensors["conv"][1], tensors["ssm"][1]) == (torch.bfloat16, ssm)
 
 
 def test_from_python_a_state_stays_float32_and_a_latent_is_not_padded():

@@ -3,9 +3,10 @@
 import copy
 
 import pytest
-from rigs.configs import HEADS, SIZED_ONLY, SIZES, SMALL
+from rigs.configs import CASES, HEADS, SIZED_ONLY, SIZES, SMALL
 
 import kvpool
+from kvpool.models._families import FAMILIES
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
 
@@ -34,3 +35,17 @@ def test_a_wrapper_that_is_only_sized_is_refused_though_its_language_model_runs(
     model = transformers.PreTrainedModel(transformers.AutoConfig.for_model("internvl"))
     with pytest.raises(ValueError, match="can size a internvl, but cannot run it"):
         PagedModel(kvpool.Ledger(), model, pages=2)
+
+
+# These two are other names of types that run.
+@pytest.mark.parametrize(
+    "name", sorted(FAMILIES.keys() - dict(CASES) - {"kimi_k2", "LongcatFlashForCausalLM"})
+)
+def test_every_type_that_no_test_runs_is_refused_by_name(name):
+    config = config_of("llama")
+    if name.endswith("CausalLM"):
+        config.architectures = [name]
+    else:
+        config.model_type = name
+    with pytest.raises(ValueError, match=f"can size a {name}, but cannot run it"):
+        PagedModel(kvpool.Ledger(), transformers.PreTrainedModel(config), pages=2)

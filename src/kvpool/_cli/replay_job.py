@@ -65,7 +65,8 @@ def model_of(args: argparse.Namespace, tp: int = 1) -> ModelSpec:
         return ModelSpec((KVSpec.mla(1, args.bytes_per_token, dtype=torch.float8_e4m3fn),), None)
     if args.model is None:
         return builtin.MODEL
-    return as_served(args.model, tp=tp, kv_dtype=getattr(torch, name) if name else None)
+    dtype = getattr(torch, name) if name else None
+    return as_served(args.model, tp=tp, kv_dtype=dtype, any_fp8=args.kv_dtype == "fp8")
 
 
 def trace_of(args: argparse.Namespace) -> tuple[list[Arrival], Source]:

@@ -285,10 +285,8 @@ FAMILIES = {
     "falcon_h1": _grouped(
         layouts.falcon_h1, recurrent.falcon_h1, kv_heads=8, mamba_n_heads=128, mamba_d_ssm=1024
     ),
-    "gigachat3_5": _latent(layouts.gigachat, recurrent.delta_net, in_vllm=False),
-    "gigachat4": _sparse(
-        layouts.gigachat, indexers.in_every_layer, recurrent.delta_net, in_vllm=False
-    ),
+    "gigachat3_5": _latent(layouts.gigachat, recurrent.delta_net),
+    "gigachat4": _sparse(layouts.gigachat, indexers.in_every_layer, recurrent.delta_net),
     "glm5_next_text": _sparse(
         layouts.glm5,
         indexers.glm5,

@@ -21,7 +21,6 @@ class Family:
         indexer: indexers.Indexer | None = None,
         pools: compressed.Pools | None = None,
         rest: rests.Rest | None = None,
-        in_vllm: bool = True,
         window: tuple[str, ...] = ("sliding_window",),
         **defaults: int,
     ) -> None:
@@ -32,7 +31,6 @@ class Family:
         self.indexer = indexer
         self.pools = pools  # in place of all the rules above
         self.rest = rest
-        self.in_vllm = in_vllm
         self.window = window  # the names of its size
         self.defaults = defaults
 

@@ -21,6 +21,8 @@ def translated(params: Config) -> Config:
     values: dict[str, object] = {new: params.size(old) for old, new in _NAMES.items()}
     # Unlike "mistral", "mixtral" has no window unless one is set.
     values["model_type"] = "deepseek_v3" if params.get("qk_nope_head_dim") else "mixtral"
+    if params.optional("quantization").has("quant_method"):
+        values["quantization_config"] = params.get("quantization")
     if params.has("dsa"):
         dsa, sharing = params.section("dsa"), params.optional("kv_sharing")
         values["model_type"] = "mistral_large4_text"

@@ -13,11 +13,13 @@ _CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
 
 def cache_dtype(outer: Config, text: Config, *, latent: bool) -> torch.dtype | None:
     """None where the cache keeps the model's dtype."""
-    by_default = text.get("model_type") == "mistral_large4_text" and text.flag("fp8_kv_cache")
-    return FP8 if by_default or text.has("dsa_config") else _asked(outer, text, latent)
+    large4 = text.get("model_type") == "mistral_large4_text" and text.flag("fp8_kv_cache")
+    by_default = FP8 if large4 or text.has("dsa_config") else None
+    return quantized_dtype(outer, text, latent=latent) or by_default
 
 
-def _asked(outer: Config, text: Config, latent: bool) -> torch.dtype | None:
+def quantized_dtype(outer: Config, text: Config, *, latent: bool) -> torch.dtype | None:
+    """What the checkpoint's quantization settings ask for."""
     # Only Kimi K3's loader lifts its language model's settings to where ModelOpt's are looked for.
     top = text if outer.get("model_type") in ("kimi_k3", "kimi_k31") and text.has(_KEY) else outer
     if top.has(_KEY) and _is_modelopt(settings := top.section(_KEY)):

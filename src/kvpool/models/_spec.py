@@ -78,8 +78,8 @@ def from_config(
     vLLM chooses fp8 for ModelOpt's `kv_cache_scheme` or `kv_cache_quant_algo`, also in
     hf_quant_config.json, for compressed-tensors' `kv_cache_scheme` except with MLA, and for Kimi
     K3.1. An NVFP4 cache is refused without `kv_dtype`. Choices that depend on the GPU are taken as
-    on Hopper. On Blackwell, sparse models get an fp8 cache unasked, and on Blackwell and Ampere
-    DeepSeek V4.1's entries are half as large.
+    on Hopper. On Blackwell, some sparse models get an fp8 cache unasked, and on Blackwell and
+    Ampere DeepSeek V4.1's entries are half as large.
 
     Ranks split heads and channels, and a count that does not divide is a ValueError. KV heads and
     Mamba-2 groups are copied when `tp` is a multiple of their number. Latents, compressed entries
@@ -171,7 +171,7 @@ def model_dtype(outer: Config, config: Config) -> torch.dtype:
     return outer.dtype("dtype", "torch_dtype", default=inner)
 
 
-def _type_of(config: Config) -> str:
+def type_of(config: Config) -> str:
     """The engines know a few models by their architecture alone."""
     names = config.get("architectures")
     known = (
@@ -183,7 +183,7 @@ def _type_of(config: Config) -> str:
 
 
 def language_model(config: Config) -> tuple[Config, Family]:
-    name = _type_of(config)
+    name = type_of(config)
     if name in FLAT and not config.has("text_config"):
         name = str(_WRAPPERS[name])
     elif name in _WRAPPERS:
@@ -204,7 +204,7 @@ def language_model(config: Config) -> tuple[Config, Family]:
     windowed = "sliding_window" in family.defaults
     if family.recurrent and not windowed and config.has("sliding_window"):
         raise config.expected("sliding_window", f"null, since {name} has no window")
-    return config.with_defaults(family.defaults), family
+    return config.with_defaults(family.defaults).with_overrides({"model_type": name}), family
 
 
 def _layer_spec(config: Config, family: Family, layer: int, kind: str, tp: int) -> KVSpec:

@@ -13,36 +13,19 @@ from kvpool.integrations.transformers import _arguments, _calls, _images, _input
 from kvpool.integrations.transformers._pass import Pass, Row, checked_rows
 from kvpool.integrations.transformers._rope import Rope
 from kvpool.models import from_config
+from kvpool.models._config import Config
 from kvpool.models._places import places
+from kvpool.models._spec import type_of
 from kvpool.models._wrappers import SIZED_WRAPPERS
 
 _THREE_AXES = "positions in three dimensions"
-_INDEXED = (
-    "deepseek_v32",
-    "dots3_note_text",
-    "glm5_next_text",
-    "glm_moe_dsa",
-    "hy_v4",
-    "hy_v4_vl_text",
-    "minimax_m3_vl_text",
-    "mistral_large4_text",
-    "qwen4_exp_text",
-    "qwen4_moe_text",
-    "qwen4_text",
-)
-_ELSEWHERE = (
-    "bailing_moe",
-    "ernie5_5_moe",
-    "gigachat3_5",
-    "gigachat4",
-    "interns2_mobius_text",
-    "iquest_q1",
-    "k2_horizon",
-    "mimo_v2",
-    "phi4mm",
-    "plamo3",
-    "step5",
-)
+_INDEXED = ["deepseek_v32", "dots3_note_text", "glm5_next_text", "glm_moe_dsa", "hy_v4"]
+_INDEXED += ["hy_v4_vl_text", "minimax_m3_vl_text", "mistral_large4_text", "qwen4_exp_text"]
+_INDEXED += ["qwen4_moe_text", "qwen4_text"]
+_ELSEWHERE = ["BailingMoeV2_5ForCausalLM", "LongcatCausalLM", "LongcatFlashNgramForCausalLM"]
+_ELSEWHERE += ["bailing_moe", "bailing_moe_v3_vl_text", "deepseek_vl_v2_text", "ernie5_5_moe"]
+_ELSEWHERE += ["gigachat3_5", "gigachat4", "hy_v4_flash_text", "interns2_mobius_text", "iquest_q1"]
+_ELSEWHERE += ["k2_horizon", "kimi_k31_text", "mimo_v2", "phi4mm", "plamo3", "step5"]
 _UNSERVED = {
     **dict.fromkeys(_INDEXED, "an indexer"),
     **dict.fromkeys(("deepseek_v4", "deepseek_v41_text"), "compressed attention"),
@@ -85,10 +68,11 @@ class PagedModel:
         instance("model", model, PreTrainedModel)
         if len(devices := {str(weight.device) for weight in model.parameters()}) > 1:
             raise ValueError(f"model must be on one device, got {sorted(devices)}")
-        for name in model.config.get_text_config().model_type, model.config.model_type:
+        config = model.config.to_dict()
+        for name in model.config.get_text_config().model_type, type_of(Config(config)):
             if why := _UNSERVED.get(name):
                 raise ValueError(f"kvpool can size a {name}, but cannot run it here: it has {why}")
-        config = {**model.config.to_dict(), "dtype": model.dtype}
+        config["dtype"] = model.dtype
         # transformers caches in the model's dtype, whatever the checkpoint's quantization asks for.
         spec = from_config(config, kv_dtype=model.dtype)
         if not spec.kv:

@@ -23,17 +23,23 @@ def strikes(req, *faults):
     return fault
 
 
+def has_lock(req, tree):
+    """Until a pass of it is cached it may lock only the root, and losing that is no fault."""
+    return req.lock is not None and not tree.is_root(req.lock.node)
+
+
 def row_of(req, tree):
     return tree.req_to_token_pool.req_to_token[req.kv.req_pool_idx, : req.kv.kv_allocated_len]
 
 
 def at_release():
-    faults = ("leak", "double-free", "double-release", "lock", "unlock-twice", "crash", "hang")
+    faults = ("leak", "double-free", "double-release", "crash", "hang")
 
     @around(request_retirer, "release_kv_cache")
     def release_wrongly(_, req, tree, **kwargs):
         release = common.release_kv_cache  # by its module, so that kvpool's hook is called
-        fault = req.finished() and strikes(req, *faults)
+        of_locks = ("lock", "unlock-twice") if has_lock(req, tree) else ()
+        fault = req.finished() and strikes(req, *faults, *of_locks)
         tokens, lock = row_of(req, tree).clone().long(), req.lock
         if fault == "lock":
             req.lock, kwargs["checkpoint"] = None, False
@@ -56,7 +62,7 @@ def at_release():
 def at_retraction():
     @around(request_retirer.RequestRetirer, "retract")
     def keep_lock(retract, retirer, req, **kwargs):
-        if strikes(req, "retracted-lock"):
+        if has_lock(req, retirer.tree_cache) and strikes(req, "retracted-lock"):
             req.lock = None
         return retract(retirer, req, **kwargs)
 

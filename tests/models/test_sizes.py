@@ -70,6 +70,10 @@ def test_a_null_window_differs_from_an_omitted_one():
     assert from_config({**mistral, "sliding_window": None}).kv[0].window is None
 
 
+def test_a_null_group_size_takes_lings_default():
+    assert from_config({**LING, "layer_group_size": None}) == from_config(LING)
+
+
 def test_a_window_that_is_switched_off_is_ignored():
     qwen = {**LLAMA, "model_type": "qwen2", "sliding_window": 64, "max_window_layers": 2}
     assert from_config(qwen).kv == (KVSpec(6, 4, 32),)

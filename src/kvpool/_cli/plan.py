@@ -93,7 +93,7 @@ def _make(args: argparse.Namespace) -> "Plan":
 
     model, (trace, source) = model_of(args, args.ranks), trace_of(args)
     # Under vLLM, ranks that all hold the same bytes keep one copy of them on the host.
-    copies = 1 if model == model_of(args) else args.ranks
+    copies = 1 if args.ranks == 1 or model == model_of(args) else args.ranks
     for warning in source.warnings:
         print(f"kvpool: warning: {warning}", file=sys.stderr)
 

@@ -279,8 +279,8 @@ FAMILIES = {
     "deepseek_v41_text": _compressed(compressed.deepseek_v41),
     "ernie5_5_moe": _compressed(compressed.ernie5, handles=("kv_lora_rank",), rest=rests.ernie5),
     # With recurrent state.
-    "bailing_hybrid": _latent(layouts.bailing, recurrent.bailing, layer_group_size=6),
-    "bailing_moe_v3_vl_text": _latent(layouts.bailing, recurrent.bailing, layer_group_size=5),
+    "bailing_hybrid": _latent(layouts.bailing(6), recurrent.bailing),
+    "bailing_moe_v3_vl_text": _latent(layouts.bailing(5), recurrent.bailing),
     "bamba": _grouped(layouts.bamba, recurrent.bamba, kv_heads=8, mamba_n_heads=128),
     "falcon_h1": _grouped(
         layouts.falcon_h1, recurrent.falcon_h1, kv_heads=8, mamba_n_heads=128, mamba_d_ssm=1024

@@ -298,12 +298,14 @@ def lfm3(config: Config) -> list[str]:
     return config.per_layer("layer_types", {**_WINDOWED, "conv": RECURRENT})
 
 
-def bailing(config: Config) -> list[str]:
-    period = config.size("layer_group_size")
-    # vLLM and transformers disagree on the layers of an unfinished group.
-    if not config.has("layer_types") and config.layer_count() % period:
-        raise config.refusal("layer_group_size", "does not divide num_hidden_layers")
-    return full_every(period, others=RECURRENT)(config)
+def bailing(period: int) -> Layout:
+    def rule(config: Config) -> list[str]:
+        # vLLM and transformers disagree on the layers of an unfinished group.
+        if config.layer_count() % (step := config.size("layer_group_size", period)):
+            raise config.refusal("layer_group_size", "does not divide num_hidden_layers")
+        return full_every(step, others=RECURRENT)(config)
+
+    return _listed_or(rule, _HYBRID)
 
 
 def lightning(config: Config) -> list[str]:

@@ -43,7 +43,8 @@ def as_served(
         if any(spec.is_mla and spec.extra for spec in kv):
             named = not any_fp8 and (kv_dtype or quantized_dtype(outer, config, latent=True))
             packed = not (named and name in _MAY_BE_PLAIN)
-            kv = tuple(_latent(spec, max(each.head_dim for each in kv), packed) for spec in kv)
+            widest = max(spec.head_dim for spec in kv)
+            kv = tuple(_latent(spec, widest, packed) for spec in kv)
         if state and family.recurrent in _NARROW and name not in _NOT_IN_VLLM:
             state = _narrowed(state, outer, config)
         return ModelSpec(kv, state)

@@ -125,7 +125,7 @@ def _read(path: str | os.PathLike[str], *, quantization: bool) -> tuple[str, Con
     config = Config(_object(file))
     # vLLM serves this type from its params.json, which alone may ask for an fp8 cache.
     params = file.with_name("params.json")
-    if config.get("model_type") == "mistral_large4" and params.exists() and params != file:
+    if config.get("model_type") == "mistral_large4" and params.exists():
         return str(params), Config(_object(params))
     # Older ModelOpt releases keep their settings in a file of their own.
     if quantization and file.name.endswith("config.json") and not config.has("quantization_config"):
@@ -174,12 +174,10 @@ def model_dtype(outer: Config, config: Config) -> torch.dtype:
 def type_of(config: Config) -> str:
     """The engines know a few models by their architecture alone."""
     names = config.get("architectures")
-    known = (
-        [n for n in names if isinstance(n, str) and n in FAMILIES]
-        if isinstance(names, list)
-        else []
-    )
-    return known[0] if known else config.text("model_type")
+    for name in names if isinstance(names, list) else ():
+        if isinstance(name, str) and name in FAMILIES:
+            return name
+    return config.text("model_type")
 
 
 def language_model(config: Config) -> tuple[Config, Family]:

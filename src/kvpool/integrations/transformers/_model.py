@@ -14,21 +14,18 @@ from kvpool.integrations.transformers._pass import Pass, Row, checked_rows
 from kvpool.integrations.transformers._rope import Rope
 from kvpool.models import from_config
 from kvpool.models._config import Config
+from kvpool.models._families import FAMILIES
 from kvpool.models._places import places
 from kvpool.models._spec import type_of
 from kvpool.models._wrappers import SIZED_WRAPPERS
 
 _THREE_AXES = "positions in three dimensions"
-_INDEXED = ["deepseek_v32", "dots3_note_text", "glm5_next_text", "glm_moe_dsa", "hy_v4"]
-_INDEXED += ["hy_v4_vl_text", "minimax_m3_vl_text", "mistral_large4_text", "qwen4_exp_text"]
-_INDEXED += ["qwen4_moe_text", "qwen4_text"]
-_ELSEWHERE = ["BailingMoeV2_5ForCausalLM", "LongcatCausalLM", "LongcatFlashNgramForCausalLM"]
-_ELSEWHERE += ["bailing_moe", "bailing_moe_v3_vl_text", "deepseek_vl_v2_text", "ernie5_5_moe"]
-_ELSEWHERE += ["gigachat3_5", "gigachat4", "hy_v4_flash_text", "interns2_mobius_text", "iquest_q1"]
-_ELSEWHERE += ["k2_horizon", "kimi_k31_text", "mimo_v2", "phi4mm", "plamo3", "step5"]
+_ELSEWHERE = ["BailingMoeV2_5ForCausalLM", "LongcatFlashNgramForCausalLM", "bailing_moe"]
+_ELSEWHERE += ["bailing_moe_v3_vl_text", "deepseek_vl_v2_text", "gigachat3_5", "iquest_q1"]
+_ELSEWHERE += ["interns2_mobius_text", "k2_horizon", "mimo_v2", "phi4mm", "plamo3"]
 _UNSERVED = {
-    **dict.fromkeys(_INDEXED, "an indexer"),
-    **dict.fromkeys(("deepseek_v4", "deepseek_v41_text"), "compressed attention"),
+    **{name: "an indexer" for name, family in FAMILIES.items() if family.indexer},
+    **{name: "compressed attention" for name, family in FAMILIES.items() if family.pools},
     **dict.fromkeys(("inkling_text", "inkling2_text", "inkling2_loop_text"), "convolved keys"),
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "hunyuan_vl_text"), _THREE_AXES),
     **dict.fromkeys(("glm4v_text", "glm4v_moe_text", "glm_ocr_text"), _THREE_AXES),

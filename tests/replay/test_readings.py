@@ -38,7 +38,8 @@ def llama(tmp_path):
 @pytest.mark.parametrize(
     ("times", "ids", "options", "span"),
     [
-        ([0, 60_000], None, [], 60),
+        ([0, 60_000], None, ["--time-unit", "ms"], 60),
+        ([0, 60_000], [1], [], 60),
         ([7, 7, 7], None, [], 0),
         ([0] * 30 + [3000] * 30, [1], [], 3),  # a slice of Mooncake's
         ([0, 150, 300], [1], [], 0.3),
@@ -63,6 +64,8 @@ def test_times_are_read_in_the_unit_that_they_show(replay, times, ids, options, 
         (range(0, 210, 10), None),
         (range(0, 600, 60), [1]),
         (range(0, 3000, 300), None),
+        (range(0, 36_000, 600), None),
+        ([0, 60_000], None),
         ([1_750_000_000, 1_750_060_000], None),
         (range(0, 9_000_000, 3_000_000), [1]),  # Mooncake's, in microseconds
         (range(0, 2_000_000, 20_000), [1]),
@@ -121,7 +124,7 @@ def test_a_turn_follows_the_prompts_and_outputs_of_its_session(replay, llama):
 
 def test_a_session_that_outgrows_any_context_is_refused(replay):
     rows = [row(0, 2**24, session_id=1.5), row(9000, session_id=1.5)]
-    assert "--turns whole" in replay(rows, "--turns", "new", status=2)[1]
+    assert "--turns whole" in replay(rows, "--turns", "new", "--time-unit", "ms", status=2)[1]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +158,7 @@ def test_a_delay_does_not_make_fractional_times_milliseconds(replay):
 
 def test_whole_prompts_without_ids_begin_with_the_one_before_unless_they_shrink(replay, llama):
     rows = [row(n * 9000, size, session_id="a") for n, size in enumerate([160, 320, 480, 64, 128])]
-    summary, _ = replay(rows, *llama, "--turns", "whole")
+    summary, _ = replay(rows, *llama, "--turns", "whole", "--time-unit", "ms")
     assert (summary["input_tokens"], summary["prefix_hit_tokens"]) == (1152, 160 + 320 + 64)
 
 
@@ -172,7 +175,8 @@ def test_sessions_of_both_kinds_in_one_file_need_the_flag(replay):
 
 def test_a_turn_that_lists_its_whole_prompt_gets_no_history(replay):
     whole = {"session_id": 1, "context_mode": "message_array_with_responses"}
-    assert replay([row(0, **whole), row(9000, 300, **whole)])[0]["input_tokens"] == 400
+    rows = [row(0, **whole), row(9000, 300, **whole)]
+    assert replay(rows, "--time-unit", "ms")[0]["input_tokens"] == 400
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ from kvpool._replay.traces.formats import MICROSECONDS, Format
 
 _UNIX_SECONDS = 1.4e9, 2.2e9  # From 2014 to 2039.
 _LATEST = 10**17  # Microseconds.
-# The mean gap between arrivals from which they cannot be seconds: nobody plans for a server with a
-# few requests an hour. Block ids are a sign of Mooncake's own files, so with them less will do.
-_SLOW, _SLOW_WITH_IDS = 500, 100
+# The mean gap between arrivals from which Unix seconds may as well be another clock's milliseconds.
+_SLOW = 500
+# The gap from which rows with block ids are taken for a slice of Mooncake's own files.
+_MOONCAKE = 100
 # The gap from which they may as well be microseconds. A few rows may be written by hand.
 _SPARSE, _SPARSE_IN_FEW, _FEW = 5_000, 100_000, 50
 _BRISK = 2  # The gap below which they cannot be milliseconds.
@@ -54,8 +55,7 @@ class TimeUnit:
                 return None if unit == "s" and gap >= _SLOW else unit
         if likely == "s":
             return likely if self._has_fractions and gap < _BRISK else None
-        least = _SLOW_WITH_IDS if has_ids else _SLOW
-        fits = least <= gap <= (_SPARSE_IN_FEW if moments < _FEW else _SPARSE)
+        fits = has_ids and _MOONCAKE <= gap <= (_SPARSE_IN_FEW if moments < _FEW else _SPARSE)
         is_instant = not gap and not self.delay_field
         return likely if (fits and not self._has_fractions) or is_instant else None
 
